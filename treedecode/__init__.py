@@ -1,0 +1,26 @@
+"""Exact attention over KV caches too large for one device."""
+
+from .api.sequence import Sequence
+from .api.store import Store
+from .engine.engine import Engine
+from .errors import AlreadyExists, CacheFull, Error, InvalidRequest, NotFound, Unauthorized, Unavailable
+from .service.client import Client, connect
+from .service.spawn import spawn
+from .version import __version__
+
+__all__ = [
+    "AlreadyExists",
+    "CacheFull",
+    "Client",
+    "Engine",
+    "Error",
+    "InvalidRequest",
+    "NotFound",
+    "Sequence",
+    "Store",
+    "Unauthorized",
+    "Unavailable",
+    "__version__",
+    "connect",
+    "spawn",
+]

@@ -1,0 +1,1 @@
+"""The interface that `Engine` and `Client` share: argument checks, array handling and slicing."""

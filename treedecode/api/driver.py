@@ -1,0 +1,100 @@
+"""The narrow interface under `Store`: bounded operations that the engine does and the client forwards."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..errors import InvalidRequest
+from ..kernels.abi import STEP_SEQUENCES
+from .geometry import Geometry
+from .options import Options
+from .tensors import Tensor
+
+
+class Work:
+    """One sequence's share of a step: store `k` and `v`, if given, then attend with `q`."""
+
+    __slots__ = ("at", "k", "later", "layer", "q", "sequence", "v")
+
+    def __init__(
+        self,
+        sequence: int,
+        layer: int,
+        q: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        at: int | None = None,
+        later: int | None = None,
+    ) -> None:
+        self.sequence, self.layer, self.q, self.k, self.v, self.at = sequence, layer, q, k, v, at
+        # Set only inside an upload: the queries then see its tokens, and so many keys follow the last query.
+        self.later = later
+
+    def check(self, geometry: Geometry) -> None:
+        geometry.check_queries(self.q.shape)
+        if self.k is not None and self.v is not None:
+            geometry.check_tokens(self.k.shape, self.v.shape)
+
+
+def step_rows(works: list[Work]) -> int:
+    """The size of a step, which bounds its states, its queries and its new tokens."""
+    rows = 0
+    for work in works:
+        queries, heads, _ = work.q.shape
+        rows += heads * (queries if work.k is None else max(queries, work.k.shape[0]))
+    return rows
+
+
+def fits_one_step(works: list[Work], geometry: Geometry) -> bool:
+    """Whether checked works of one geometry are within what `Driver.step` takes."""
+    q_heads = works[0].q.shape[1]
+    for work in works:
+        if work.q.shape[1] != q_heads or not work.q.shape[0]:
+            return False
+    return step_rows(works) <= geometry.step_rows and len(works) <= STEP_SEQUENCES
+
+
+def check_batch(sequences: list[int], geometries: list[Geometry]) -> None:
+    if len(set(sequences)) < len(sequences):
+        raise InvalidRequest("a batch holds the same sequence twice: decode its tokens together, or in two calls")
+    for geometry in geometries:
+        if geometry.layout is not geometries[0].layout:
+            raise InvalidRequest(f"the sequences of a batch must have one geometry, not {geometries[0]} and {geometry}")
+
+
+def check_range(start: int, stop: int, layer: int, length: int) -> None:
+    if not start <= stop <= length:
+        raise InvalidRequest(f"cannot read tokens {start} to {stop} of layer {layer}, whose length is {length}")
+
+
+class Driver(Protocol):
+    """Sequences are known by number. Arguments have passed the checks that need no state."""
+
+    def create(self, geometry: Geometry, name: str | None) -> int: ...
+    def open(self, name: str) -> tuple[int, Geometry]: ...
+    def names(self) -> list[str]: ...
+    def stats(self) -> dict[str, Any]: ...
+    def length(self, sequence: int, layer: int) -> int: ...
+    def truncate(self, sequence: int, length: int) -> None: ...
+    def fork(self, sequence: int, length: int | None, name: str | None) -> int: ...
+    def reserve(self, sequence: int, tokens: int) -> None: ...
+    def free(self, sequence: int) -> None: ...
+    def close(self) -> None: ...
+
+    def read(self, sequence: int, layer: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """At most `chunk_tokens` tokens."""
+
+    def append(self, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
+        """At most `chunk_tokens` tokens."""
+
+    def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
+        """The output and, if asked for, the log-sum-exp of all works end to end, like the first `q`."""
+
+    def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
+        """Opens an upload: makes room for so many tokens in each sequence, and keeps other writers out."""
+
+    def fill(self, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:
+        """Stores an upload's next tokens, which nobody else sees yet."""
+
+    def end(self, sequences: list[int], layer: int, commit: bool) -> None:
+        """Closes an upload, and adds all of its tokens or none."""

@@ -1,0 +1,92 @@
+"""The shape of a sequence's cache, and how much of it fits one slice."""
+
+import functools
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..errors import InvalidRequest
+from ..kernels import abi
+from ..kernels.layout import Layout
+
+CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8", "float8_e4m3")
+MAX_HEADS = 1024
+MAX_LAYERS = 4096
+MAX_TOKENS = 1 << 30
+
+_shared_layout = functools.cache(Layout)  # one object per geometry, so that `is` compares them
+
+
+@dataclass(frozen=True)
+class Geometry:
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    dtype: str
+    layers: int
+
+    @classmethod
+    def parse(
+        cls, kv_heads: Any = None, head_dim: Any = None, dtype: Any = None, layers: Any = 1, value_dim: Any = None
+    ) -> "Geometry":
+        return cls(
+            checks.integer("kv_heads", kv_heads, 1, MAX_HEADS),
+            checks.integer("head_dim", head_dim, 1, abi.MAX_DIM),
+            checks.integer("value_dim", head_dim if value_dim is None else value_dim, 1, abi.MAX_DIM),
+            _dtype_name(dtype),
+            checks.integer("layers", layers, 1, MAX_LAYERS),
+        )
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Geometry":
+        """Passes over fields that a later service may have added."""
+        return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return _shared_layout(self.dtype, self.kv_heads, self.head_dim, self.value_dim)
+
+    @functools.cached_property
+    def step_rows(self) -> int:
+        """How many query tokens times query heads one step can take."""
+        return abi.STEP_STATE_BYTES // (4 * (max(self.layout.stored_dims) + abi.STATE_TRAILER))
+
+    @functools.cached_property
+    def chunk_tokens(self) -> int:
+        """How many tokens one slice of an append or a read can take."""
+        return abi.CHUNK_BYTES // (4 * self.kv_heads * (self.head_dim + self.value_dim))
+
+    @property
+    def read_dtype(self) -> np.dtype:
+        return abi.NUMPY_DTYPES["float32" if self.layout.quantized else self.dtype]
+
+    def check_layer(self, layer: Any) -> int:
+        return checks.integer("layer", layer, 0, self.layers - 1)
+
+    def check_queries(self, shape: tuple[int, ...]) -> None:
+        if len(shape) != 3 or shape[2] != self.head_dim:
+            raise InvalidRequest(f"q must have shape [tokens, q_heads, {self.head_dim}], not {list(shape)}")
+        if shape[1] % self.kv_heads or not 0 < shape[1] <= MAX_HEADS:
+            raise InvalidRequest(
+                f"q has {shape[1]} heads, which must be a multiple of the {self.kv_heads} KV heads, "
+                f"from {self.kv_heads} to {MAX_HEADS}"
+            )
+
+    def check_tokens(self, k_shape: tuple[int, ...], v_shape: tuple[int, ...]) -> None:
+        if k_shape[1:] != (self.kv_heads, self.head_dim):
+            raise InvalidRequest(f"k must have shape [tokens, {self.kv_heads}, {self.head_dim}], not {list(k_shape)}")
+        if v_shape != (k_shape[0], self.kv_heads, self.value_dim):
+            raise InvalidRequest(
+                f"v must have shape [{k_shape[0]}, {self.kv_heads}, {self.value_dim}] to match k, not {list(v_shape)}"
+            )
+
+
+def _dtype_name(dtype: Any) -> str:
+    """Takes a name, or a NumPy, ml_dtypes, CuPy or torch dtype."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    return checks.choice("dtype", "float8_e4m3" if name == "float8_e4m3fn" else name, CACHE_DTYPES)

@@ -1,0 +1,100 @@
+"""A handle on one sequence's cache."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from . import slicing
+from .driver import Driver, Work, fits_one_step
+from .geometry import MAX_TOKENS, Geometry
+from .options import Options, parse_options
+from .tensors import as_tensor
+
+
+def token_count(what: str, value: Any) -> int:
+    return checks.integer(what, value, 0, MAX_TOKENS)
+
+
+def optional_count(what: str, value: Any) -> int | None:
+    return None if value is None else token_count(what, value)
+
+
+def optional_name(name: Any) -> str | None:
+    return None if name is None else checks.name(name)
+
+
+class Sequence:
+    """The keys and values of one context, for every layer. Get one from a store's `create` or `open`."""
+
+    def __init__(
+        self, driver: Driver, lock: threading.RLock, number: int, geometry: Geometry, name: str | None
+    ) -> None:
+        self._driver, self._lock, self._number, self._geometry = driver, lock, number, geometry
+        self.name = name
+        self.layers, self.kv_heads, self.dtype = geometry.layers, geometry.kv_heads, geometry.dtype
+        self.head_dim, self.value_dim = geometry.head_dim, geometry.value_dim
+
+    def __repr__(self) -> str:
+        geometry = ", ".join(f"{key}={value!r}" for key, value in self._geometry.as_dict().items())
+        return f"Sequence(name={self.name!r}, {geometry})"
+
+    def append(self, k: Any, v: Any, layer: int = 0, *, at: int | None = None) -> None:
+        """Adds tokens, all or none. `k` and `v` are [tokens, kv_heads, dim]; `at` is the length expected before."""
+        keys, values = as_tensor("k", k), as_tensor("v", v)
+        self._geometry.check_tokens(keys.shape, values.shape)
+        layer, at = self._geometry.check_layer(layer), optional_count("at", at)
+        with self._lock:
+            slicing.append(self._driver, self._geometry, self._number, layer, keys, values, at)
+
+    def attend(self, q: Any, layer: int = 0, **options: Any) -> Any:
+        """Attention of `q` [tokens, q_heads, head_dim], whose tokens are the last ones of the sequence."""
+        work = Work(self._number, self._geometry.check_layer(layer), as_tensor("q", q))
+        return self._step(work, parse_options(options))
+
+    def decode(self, q: Any, k: Any, v: Any, layer: int = 0, *, at: int | None = None, **options: Any) -> Any:
+        """`append`, then `attend`, in one step."""
+        layer, at = self._geometry.check_layer(layer), optional_count("at", at)
+        work = Work(self._number, layer, as_tensor("q", q), as_tensor("k", k), as_tensor("v", v), at)
+        return self._step(work, parse_options(options))
+
+    def _step(self, work: Work, options: Options) -> Any:
+        work.check(self._geometry)
+        with self._lock:
+            if fits_one_step([work], self._geometry):
+                result = self._driver.step([work], options)
+            else:
+                (result,) = slicing.step(self._driver, self._geometry, [work], options)
+        return result if options.return_lse else result[0]
+
+    def length(self, layer: int = 0) -> int:
+        with self._lock:
+            return self._driver.length(self._number, self._geometry.check_layer(layer))
+
+    def read(self, layer: int = 0, start: int = 0, stop: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The stored keys and values of tokens [start, stop), as NumPy arrays; float32 for an 8-bit cache."""
+        layer = self._geometry.check_layer(layer)
+        start, stop = token_count("start", start), optional_count("stop", stop)
+        with self._lock:
+            return slicing.read(self._driver, self._geometry, self._number, layer, start, stop)
+
+    def truncate(self, length: int) -> None:
+        """Cuts every layer to at most `length` tokens."""
+        with self._lock:
+            self._driver.truncate(self._number, token_count("length", length))
+
+    def fork(self, length: int | None = None, *, name: str | None = None) -> "Sequence":
+        """A copy of the first `length` tokens, which shares their memory until either side writes."""
+        with self._lock:
+            number = self._driver.fork(self._number, optional_count("length", length), optional_name(name))
+        return Sequence(self._driver, self._lock, number, self._geometry, name)
+
+    def reserve(self, tokens: int) -> None:
+        """Makes room for so many more tokens in every layer, as a CUDA graph of `decode` needs."""
+        with self._lock:
+            self._driver.reserve(self._number, token_count("tokens", tokens))
+
+    def free(self) -> None:
+        with self._lock:
+            self._driver.free(self._number)

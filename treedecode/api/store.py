@@ -1,0 +1,136 @@
+"""What `Engine` and `Client` have in common, which is everything that a program sees."""
+
+import itertools
+import threading
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import checks
+from ..errors import InvalidRequest
+from . import slicing
+from .driver import Driver, Work, check_batch, fits_one_step
+from .geometry import Geometry
+from .options import Options, parse_options
+from .sequence import Sequence, optional_count, optional_name
+from .tensors import Tensor, as_tensor, empty_like, kind_of
+
+SomeStore = TypeVar("SomeStore", bound="Store")
+CREATE_KEYWORDS = ("kv_heads", "head_dim", "dtype", "layers", "name", "value_dim")
+
+
+class Store:
+    """A set of sequences whose caches are sharded over MPI ranks."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._lock = threading.RLock()  # a sliced call is several driver calls, which no other may come between
+
+    def create(
+        self,
+        *,
+        kv_heads: int,
+        head_dim: int,
+        dtype: Any,
+        layers: int = 1,
+        name: str | None = None,
+        value_dim: int | None = None,
+        **unknown: Any,
+    ) -> Sequence:
+        """An empty sequence. Without a name it goes when this store closes; with one it stays until freed."""
+        checks.known_keywords("keyword", unknown, CREATE_KEYWORDS)
+        geometry = Geometry.parse(kv_heads, head_dim, dtype, layers, value_dim)
+        with self._lock:
+            number = self._driver.create(geometry, optional_name(name))
+        return Sequence(self._driver, self._lock, number, geometry, name)
+
+    def open(self, name: str) -> Sequence:
+        with self._lock:
+            number, geometry = self._driver.open(checks.name(name))
+        return Sequence(self._driver, self._lock, number, geometry, name)
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return self._driver.names()
+
+    def stats(self) -> dict[str, Any]:
+        """The topology and each rank's memory; docs/api.md lists the keys."""
+        with self._lock:
+            return self._driver.stats()
+
+    def decode(self, seqs: Any, q: Any, k: Any, v: Any, layer: int = 0, *, at: Any = None, **options: Any) -> Any:
+        """One step for a ragged batch. `q`, `k`, `v` and the result hold an array per sequence, in a list or along
+        a first axis. `at` holds a length per sequence, or one for all."""
+        parsed = parse_options(options)
+        works, geometries = self._batch(seqs, q, k, v, layer, at)
+        if not works:
+            return ([], []) if parsed.return_lse else []
+        with self._lock:
+            outs, lses = self._decode(works, geometries[0], parsed, None if isinstance(q, list | tuple) else q)
+        return (outs, lses) if parsed.return_lse else outs
+
+    def _batch(self, seqs: Any, q: Any, k: Any, v: Any, layer: Any, at: Any) -> tuple[list[Work], list[Geometry]]:
+        if not isinstance(seqs, list | tuple) or not all(isinstance(seq, Sequence) for seq in seqs):
+            raise InvalidRequest(f"seqs must be a list of sequences, not {checks.shown(seqs)}")
+        if any(seq._driver is not self._driver for seq in seqs):
+            raise InvalidRequest("a sequence of the batch belongs to another store: open it through this one")
+        lengths = list(at) if isinstance(at, list | tuple) or np.ndim(at) == 1 else [at] * len(seqs)
+        columns: dict[str, list[Any]] = {"q": _unstack("q", q), "k": _unstack("k", k), "v": _unstack("v", v)}
+        for what, column in (columns | {"at": lengths}).items():
+            if len(column) != len(seqs):
+                raise InvalidRequest(f"{what} must hold one entry for each of {len(seqs)} sequences, not {len(column)}")
+        geometries = [seq._geometry for seq in seqs]
+        check_batch([seq._number for seq in seqs], geometries)
+        works = []
+        for seq, queries, keys, values, length in zip(seqs, *columns.values(), lengths, strict=True):
+            checked_layer = seq._geometry.check_layer(layer)
+            works.append(Work(seq._number, checked_layer, queries, keys, values, optional_count("at", length)))
+            works[-1].check(seq._geometry)
+        return works, geometries
+
+    def _decode(self, works: list[Work], geometry: Geometry, options: Options, stacked_q: Any) -> tuple[Any, Any]:
+        one_kind = stacked_q is not None or len({kind_of(work.q.like) for work in works}) == 1
+        if one_kind and fits_one_step(works, geometry):
+            out, lse = self._driver.step(works, options)
+            return _split(out, works, stacked_q), None if lse is None else _split(lse, works, stacked_q)
+        outs, lses = zip(*slicing.step(self._driver, geometry, works, options), strict=True)
+        return _join(outs, stacked_q, False), _join(lses, stacked_q, True) if options.return_lse else None
+
+    def close(self) -> None:
+        """Frees the unnamed sequences and whatever else this store holds. Closing twice is harmless."""
+        with self._lock:
+            self._driver.close()
+
+    def __enter__(self: SomeStore) -> SomeStore:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _unstack(what: str, arrays: Any) -> list[Tensor]:
+    if isinstance(arrays, list | tuple):
+        return [as_tensor(what, array) for array in arrays]
+    stacked = as_tensor(what, arrays)
+    if len(stacked.shape) != 4:
+        raise InvalidRequest(
+            f"{what} of a batch must be a list of arrays or have shape [sequences, tokens, heads, dim], "
+            f"not {list(stacked.shape)}"
+        )
+    return stacked.unstack()
+
+
+def _split(result: Any, works: list[Work], stacked_q: Any) -> Any:
+    if stacked_q is not None:
+        return result.reshape(len(works), -1, *result.shape[1:])
+    bounds = itertools.accumulate((work.q.shape[0] for work in works), initial=0)
+    return [result[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _join(results: tuple[Any, ...], stacked_q: Any, float32: bool) -> Any:
+    if stacked_q is None:
+        return list(results)
+    stacked = empty_like(stacked_q, (len(results), *results[0].shape), float32)
+    for index, result in enumerate(results):
+        stacked[index] = result
+    return stacked

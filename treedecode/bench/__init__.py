@@ -1,0 +1,1 @@
+"""Benchmarks, with the peers and baselines that they compare against."""

@@ -1,0 +1,1 @@
+"""Which rank holds a page, and which blocks of its pool."""

@@ -1,0 +1,70 @@
+"""Checks of plain arguments, with messages that name the argument."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from .errors import InvalidRequest
+
+MAX_NAME_LENGTH = 255
+
+
+def shown(value: Any) -> str:
+    """A short, printable form of whatever a caller sent."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    return shortener.repr(value)
+
+
+def integer(what: str, value: Any, low: int, high: int) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+        return int(value)
+    raise InvalidRequest(f"{what} must be an integer from {low} to {high}, not {shown(value)}")
+
+
+def number(what: str, value: Any) -> float:
+    """A finite number, which may come wrapped in an array of no dimensions."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
+        return float(value)
+    raise InvalidRequest(f"{what} must be a finite number, not {shown(value)}")
+
+
+def seconds(what: str, value: Any) -> float:
+    if not 0 < number(what, value) <= 1e6:
+        raise InvalidRequest(f"{what} must be a number of seconds above 0 and at most a million, not {shown(value)}")
+    return float(value)
+
+
+def flag(what: str, value: Any) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    raise InvalidRequest(f"{what} must be True or False, not {shown(value)}")
+
+
+def choice(what: str, value: Any, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    raise InvalidRequest(f"{what} must be one of {', '.join(choices)}, not {shown(value)}")
+
+
+def name(value: Any) -> str:
+    if isinstance(value, str) and 0 < len(value) <= MAX_NAME_LENGTH and value.isprintable():
+        return value
+    raise InvalidRequest(f"a name must be 1 to {MAX_NAME_LENGTH} printable characters, not {shown(value)}")
+
+
+def known_keywords(what: str, given: Iterable[Any], known: Collection[str]) -> None:
+    for keyword in given:
+        if keyword not in known:
+            close = difflib.get_close_matches(str(keyword)[:80], known, n=1)
+            hint = f"did you mean {close[0]}? " if close else ""
+            raise InvalidRequest(f"unknown {what} {shown(keyword)}: {hint}Known are {', '.join(known)}")

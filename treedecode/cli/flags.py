@@ -1,0 +1,28 @@
+"""Flags that several commands take."""
+
+from typing import Annotated
+
+from typer import Option
+
+Ranks = Annotated[int, Option(min=1, help="MPI ranks to start on this machine.")]
+Device = Annotated[str, Option(help="auto, cpu or cuda. auto takes GPUs if CuPy sees any.")]
+CacheSize = Annotated[
+    str | None,
+    Option(
+        help="Per rank, as 512MiB or 60GB.",
+        show_default="75% of free GPU memory or 50% of free host memory, divided among the ranks that share it",
+    ),
+]
+Threads = Annotated[int | None, Option(help="Per CPU rank.", show_default="the rank's share of the cores")]
+RanksPerNode = Annotated[int | None, Option(help="Group ranks as if on separate nodes of this size.")]
+Combine = Annotated[str, Option(help="How a node's GPUs merge: peer (CUDA IPC), host, or auto for the faster.")]
+Kernel = Annotated[str, Option(help="auto, portable (no tensor cores or vector extensions), avx2 or avx512.")]
+Endpoint = Annotated[
+    str | None,
+    Option(
+        "--endpoint",
+        "--endpoint-file",
+        help="An endpoint file, or host:port with the token in $TREEDECODE_TOKEN.",
+        show_default="$TREEDECODE_ENDPOINT, else treedecode-endpoint.json",
+    ),
+]

@@ -1,0 +1,19 @@
+"""`treedecode COMMAND`."""
+
+import typer
+
+from ..bench.cli import app as bench
+from .attend import attend
+from .control import status, stop
+from .demo import demo
+from .output import reporting_errors
+
+app = typer.Typer(
+    help="Exact attention over KV caches too large for one device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, attend, status, stop):
+    app.command()(reporting_errors(command))
+app.add_typer(bench, name="bench")

@@ -1,0 +1,49 @@
+"""What commands print. Markup is off, so that users' text stays text."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from ..errors import Error
+from ..sizes import format_size
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+Arguments = ParamSpec("Arguments")
+
+
+def reporting_errors(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """Prints a refusal as one line, and exits with 1."""
+
+    @functools.wraps(command)
+    def run(*args: Arguments.args, **keywords: Arguments.kwargs) -> None:
+        try:
+            command(*args, **keywords)
+        except Error as error:
+            err.print(f"error: {error}", soft_wrap=True)
+            raise typer.Exit(1) from None
+
+    return run
+
+
+def print_table(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    # Batch logs have no width to fit, and a figure must never be cut short.
+    (out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=240)).print(table)
+
+
+def print_topology(stats: dict[str, Any]) -> None:
+    ranks = stats["ranks"]
+    summary = (
+        f"{len(ranks)} rank(s) on {stats['nodes']} node(s); combine: {stats['combine']} ({stats['combine_reason']})"
+    )
+    out.print(summary, soft_wrap=True)
+    plain, sizes = ("rank", "node", "host", "device", "description"), ("used_bytes", "capacity_bytes")
+    rows = ([*(rank[key] for key in plain), *(format_size(rank[key]) for key in sizes)] for rank in ranks)
+    print_table(["rank", "node", "host", "device", "running on", "cache used", "capacity"], rows)

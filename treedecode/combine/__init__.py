@@ -1,0 +1,1 @@
+"""The tree that merges the states of all ranks."""

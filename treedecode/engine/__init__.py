@@ -1,0 +1,1 @@
+"""The store inside an MPI job: validate, place, attend locally, combine, finish."""

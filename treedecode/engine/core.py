@@ -1,0 +1,294 @@
+"""The engine's operations. Every rank runs each of them, and they accept or refuse it alike."""
+
+import functools
+import socket
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from ..api.driver import Work, check_range
+from ..api.geometry import MAX_TOKENS, Geometry
+from ..api.options import Options
+from ..api.tensors import Tensor
+from ..cache.admission import Admission, Claim
+from ..cache.placement import Placement
+from ..cache.pool import Pool
+from ..cache.shard import Shard
+from ..combine.topology import Topology
+from ..errors import CacheFull, Error, InvalidRequest, Unavailable
+from ..kernels.abi import BLOCK_BYTES
+from .backend import Backend, LiveShards, Placed
+from .catalog import Catalog, Record
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+
+def operation(
+    method: Callable[Concatenate["Core", Arguments], Result],
+) -> Callable[Concatenate["Core", Arguments], Result]:
+    """Refuses a lost engine, and loses it when this rank may have fallen out of step with the others."""
+
+    @functools.wraps(method)
+    def guarded(core: "Core", /, *args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if core.lost:
+            raise Unavailable(core.lost)
+        try:
+            core.backend.tree.check()
+            return method(core, *args, **keywords)
+        except BaseException as error:
+            if core.topology.size > 1 and (isinstance(error, Unavailable) or not isinstance(error, Error)):
+                core.lost = f"the engine was lost to an earlier {type(error).__name__}: {error}"
+                core.backend.tree.leave()
+            raise
+        finally:
+            while core.pulled:
+                core.pulled.pop().push()
+            core.backend.leave()
+
+    return guarded
+
+
+class Core:
+    """The `Driver` that does the work."""
+
+    def __init__(self, topology: Topology, backend: Backend) -> None:
+        self.topology, self.backend, self.catalog = topology, backend, Catalog()
+        self._pool = Pool(backend, backend.capacity)
+        self._admission = Admission(self._pool, topology.gather)
+        self.lost: str | None = None
+        self.pulled: list[LiveShards] = []  # live shards that this call has read, and must write back
+        self._closed = False
+
+    def _enter(self, what: str, tensor: Tensor | None = None) -> None:
+        self.backend.enter(tensor)
+        if self.backend.capturing:
+            raise InvalidRequest(
+                f"{what} cannot be part of a CUDA graph: only attend and decode can, at a size that fits one step"
+            )
+
+    def _record(self, sequence: int) -> Record:
+        """The sequence, with the lengths that graph replays have brought it to."""
+        record = self.catalog.get(sequence)
+        if record.live and not self.backend.capturing:
+            self.pulled.append(record.live)
+            if record.live.pull():
+                raise CacheFull(
+                    "a graph replay went past the sequence's reservation; it stored nothing and yielded NaN, "
+                    "as did any after it. Call reserve() and replay them"
+                )
+        return record
+
+    @operation
+    def create(self, geometry: Geometry, name: str | None) -> int:
+        self.catalog.check_unused(name)
+        placement = Placement(self.topology.size, self.catalog.next_number % self.topology.size)
+        shards = [Shard(self._pool, geometry.layout, placement, self.topology.rank) for _ in range(geometry.layers)]
+        return self.catalog.add(Record(geometry, shards, name))
+
+    @operation
+    def open(self, name: str) -> tuple[int, Geometry]:
+        number = self.catalog.find(name)
+        return number, self.catalog.get(number).geometry
+
+    @operation
+    def names(self) -> list[str]:
+        return self.catalog.names()
+
+    @operation
+    def stats(self) -> dict[str, Any]:
+        topology, pool = self.topology, self._pool
+        mine = {
+            "rank": topology.rank,
+            "node": topology.node_of[topology.rank],
+            "host": socket.gethostname(),
+            "device": self.backend.device,
+            "description": self.backend.description,
+            "used_bytes": (pool.capacity - pool.free_blocks) * BLOCK_BYTES,
+            "capacity_bytes": pool.capacity * BLOCK_BYTES,
+            "sent_bytes": self.backend.tree.sent_bytes,
+        }
+        path, reason = self.backend.combine_path
+        job = {"nodes": topology.nodes, "combine": path, "combine_reason": reason}
+        return {"ranks": topology.gather(mine), "sequences": len(self.catalog.records), **job}
+
+    @operation
+    def length(self, sequence: int, layer: int) -> int:
+        self.backend.enter(None)
+        return self._record(sequence).shards[layer].length
+
+    @operation
+    def read(self, sequence: int, layer: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        self._enter("read")
+        record = self._record(sequence)
+        shard, geometry = record.shards[layer], record.geometry
+        check_range(start, stop, layer, shard.length)
+        dims = geometry.head_dim, geometry.value_dim
+        k, v = (np.zeros((stop - start, geometry.kv_heads, dim), geometry.read_dtype) for dim in dims)
+        shard.read_into(k, v, start)
+        self.topology.join_disjoint(k)
+        self.topology.join_disjoint(v)
+        return k, v
+
+    @operation
+    def truncate(self, sequence: int, length: int) -> None:
+        self._enter("truncate")
+        record = self._record(sequence)
+        _check_within("truncate to", length, record)
+        # What was reserved stays usable, but shrinks to the amount asked for.
+        cuts = [
+            (shard, min(shard.reserved, length + record.reservation))
+            for shard in record.shards
+            if shard.length > length
+        ]
+        self._admission.admit([(shard, length, reserved) for shard, reserved in cuts if reserved > length])
+        for shard, reserved in cuts:
+            shard.length, shard.reserved = length, reserved
+            shard.release_beyond(max(length, reserved))
+
+    @operation
+    def fork(self, sequence: int, length: int | None, name: str | None) -> int:
+        self._enter("fork")
+        record = self._record(sequence)
+        self.catalog.check_unused(name)
+        if length is not None:
+            _check_within("fork at", length, record)
+        limit = MAX_TOKENS if length is None else length
+        return self.catalog.add(
+            Record(record.geometry, [shard.fork(min(shard.length, limit)) for shard in record.shards], name)
+        )
+
+    @operation
+    def reserve(self, sequence: int, tokens: int) -> None:
+        self._enter("reserve")
+        record = self._record(sequence)
+        self._admission.admit([claim for shard in record.shards for claim in _claims(shard, tokens, None)])
+        record.reservation = tokens
+        for shard in record.shards:
+            shard.reserved = shard.length + tokens
+            shard.release_beyond(shard.reserved)
+        self.backend.synchronize()  # a replay on any stream may follow
+
+    @operation
+    def free(self, sequence: int) -> None:
+        self._enter("free")
+        record = self.catalog.remove(sequence)
+        if record.live:
+            record.live.retire()
+        for shard in record.shards:
+            shard.release_beyond(0)
+
+    @operation
+    def append(self, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
+        self._enter("append", k)
+        shard = self._record(sequence).shards[layer]
+        k, v = self._take_tokens(shard, k, v)
+        self._admission.admit(_claims(shard, k.shape[0], at))
+        self.backend.store(shard, shard.length, k, v)
+        shard.length += k.shape[0]
+
+    def _take_tokens(self, shard: Shard, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self.backend.take_tokens("k", k, shard.layout.dtype), self.backend.take_tokens(
+            "v", v, shard.layout.dtype
+        )
+
+    @operation
+    def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
+        self._enter("a call this large")
+        shards = [self._record(sequence).shards[layer] for sequence in sequences]
+        self._admission.admit([claim for entry in zip(shards, tokens, at, strict=True) for claim in _claims(*entry)])
+        for shard, count in zip(shards, tokens, strict=True):
+            shard.promised = count
+
+    @operation
+    def fill(self, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:
+        self._enter("append", k)
+        shard = self.catalog.get(sequence).shards[layer]
+        if shard.filled + k.shape[0] > shard.promised:
+            raise InvalidRequest(f"the upload was opened for {shard.promised} tokens, and these would exceed that")
+        self.backend.store(shard, shard.length + shard.filled, *self._take_tokens(shard, k, v))
+        shard.filled += k.shape[0]
+
+    @operation
+    def end(self, sequences: list[int], layer: int, commit: bool) -> None:
+        self.backend.enter(None)
+        shards = [self._record(sequence).shards[layer] for sequence in sequences]
+        complete = all(shard.filled == shard.promised for shard in shards)
+        for shard in shards:
+            if commit and complete:
+                shard.length += shard.filled
+            elif shard.promised:
+                shard.release_beyond(max(shard.length, shard.reserved))
+            shard.filled = shard.promised = 0
+        if commit and not complete:
+            raise InvalidRequest("the upload was committed before all of its tokens had come, and has been dropped")
+
+    @operation
+    def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
+        backend = self.backend
+        backend.enter(works[0].q)
+        placed: list[Placed] = []
+        claims: list[Claim] = []
+        # Of numbers only, whose hashes are the same in every process.
+        signature = hash((options.causal, options.scale or 0, works[0].q.shape[1]))
+        for work in works:
+            record = self._record(work.sequence)
+            shard = record.shards[work.layer]
+            length, new_tokens = shard.length if work.later is None else shard.length + shard.filled, 0
+            work.q = backend.take_queries(work.q)
+            if work.k is not None and work.v is not None:
+                new_tokens = work.k.shape[0]
+                work.k, work.v = self._take_tokens(shard, work.k, work.v)
+                claims += _claims(shard, new_tokens, work.at)
+            queries = work.q.shape[0] + (work.later or 0)
+            if options.causal and 0 < length + new_tokens < queries:
+                raise InvalidRequest(
+                    f"{queries} causal queries need at least as many keys, and there are {length + new_tokens}: "
+                    "append their keys first, or pass causal=False"
+                )
+            live = self._live_address(record, work, new_tokens) if backend.capturing else 0
+            placed.append((work, shard, length, live))
+            signature = hash((signature, work.sequence, work.layer, length, new_tokens, queries))
+        if claims:
+            self._admission.admit(claims)
+        result = backend.step(placed, options, signature & 0xFFFFFFFF)
+        if not backend.capturing:
+            for work, shard, _, _ in placed:
+                if work.k is not None:
+                    shard.length += work.k.shape[0]
+        return result
+
+    def _live_address(self, record: Record, work: Work, new_tokens: int) -> int:
+        shard = record.shards[work.layer]
+        if work.at is not None:
+            raise InvalidRequest("at= cannot be part of a CUDA graph, whose replays find another length each time")
+        if new_tokens and shard.length + new_tokens > shard.reserved:
+            raise InvalidRequest("a captured decode cannot allocate: call reserve(tokens) before the capture")
+        record.live = record.live or self.backend.make_live(record.shards)
+        return record.live.address(work.layer)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed, was_lost, self.lost = True, self.lost, "the engine is closed"
+        self.catalog = Catalog()
+        self.backend.close()
+        self.backend.tree.leave()
+        if not was_lost:  # else a collective may still be pending
+            self.topology.close()
+
+
+def _claims(shard: Shard, tokens: int, at: int | None) -> list[Claim]:
+    """What must be admitted before so many tokens can be added."""
+    if at is not None and at != shard.length:
+        raise InvalidRequest(f"at={at}, but the layer's length is {shard.length}: nothing was appended")
+    stop = shard.length + tokens
+    if stop > MAX_TOKENS:
+        raise CacheFull(f"a layer holds at most {MAX_TOKENS} tokens, and this one would have {stop}")
+    return [(shard, shard.writable, stop)] if stop > shard.writable else []
+
+
+def _check_within(action: str, length: int, record: Record) -> None:
+    longest = max(shard.length for shard in record.shards)
+    if length > longest:
+        raise InvalidRequest(f"cannot {action} {length} tokens: the longest layer's length is {longest}")

@@ -1,0 +1,120 @@
+"""A rank that computes on its cores."""
+
+import contextlib
+import logging
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+
+from ..api.options import Options
+from ..api.tensors import KERNEL_DTYPES, HostTensor, Tensor
+from ..cache.pool import Table
+from ..cache.shard import Shard
+from ..combine.host import HostTree
+from ..combine.topology import Topology
+from ..errors import InvalidRequest, Unavailable
+from ..kernels import abi
+from ..kernels.cpu import attend as kernels
+from ..settings import Settings
+from ..sizes import format_size
+from . import resources
+from .backend import Backend, Placed, finish_on_host, store_fields, work_fields
+
+log = logging.getLogger(__name__)
+DEFAULT_MEMORY_SHARE = 0.5
+
+
+class CpuBackend(Backend):
+    device = "cpu"
+    combine_path = "host", "the ranks run on CPUs"
+
+    def __init__(self, topology: Topology, tree: HostTree, settings: Settings) -> None:
+        super().__init__(topology, tree, settings)
+        if settings.combine == "peer":
+            raise InvalidRequest("combine=peer joins GPUs, and these ranks run on CPUs: use combine=auto")
+        self.instruction_set = topology.together(lambda: _instruction_set(settings.kernel))
+        self.threads = _threads(topology, settings.threads)
+        self.description = f"{self.threads} thread(s) with {self.instruction_set}"
+        self.capacity = _cache_bytes(topology, settings.cache_size) // abi.BLOCK_BYTES
+        self._blocks = topology.together(lambda: _reserve_blocks(self.capacity))
+        self.pool_address = self._blocks.ctypes.data
+
+    def new_table(self) -> Table:
+        return Table()
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._blocks[target] = self._blocks[source]
+
+    def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
+        return self._blocks[blocks]
+
+    def take_tokens(self, what: str, tokens: Tensor, dtype: str) -> Tensor:
+        array = super().take_tokens(what, tokens, dtype).to_host()
+        return HostTensor(array if array.strides[2] == array.itemsize else np.ascontiguousarray(array), tokens.like)
+
+    def store(self, shard: Shard, length: int, k: Tensor, v: Tensor) -> None:
+        kernels.store(shard.layout, self.step_fields(shard.layout), store_fields(shard, length, k, v, _describe))
+
+    def step(self, placed: list[Placed], options: Options, signature: int) -> tuple[Any, Any]:
+        q, layout = placed[0][0].q, placed[0][1].layout
+        works, tokens = work_fields(placed, _describe)
+        step = self.step_fields(layout, q.shape[1], options, signature, len(works))
+        states = self.tree.slot_address
+        kernels.attend(layout, step, works, self.instruction_set, self.threads, states)
+        if self.topology.size > 1:
+            self.tree.combine(tokens * q.shape[1], layout.state_width)
+            states = self.tree.result_address
+        return finish_on_host(layout, states, q, tokens, options)
+
+    def close(self) -> None:
+        del self._blocks
+
+
+def _describe(tensor: HostTensor) -> tuple[int, ...]:
+    array = tensor.array
+    return array.ctypes.data, *array.strides, abi.DTYPE_CODES[KERNEL_DTYPES[array.dtype]]
+
+
+def _instruction_set(wanted: str) -> str:
+    supported = kernels.supported_instruction_sets()
+    if wanted != "auto" and wanted not in supported:
+        raise InvalidRequest(f"kernel={wanted} needs instructions that this CPU lacks; it has {', '.join(supported)}")
+    return supported[-1] if wanted == "auto" else wanted
+
+
+def _threads(topology: Topology, wanted: int | None) -> int:
+    cores = sorted(os.sched_getaffinity(0))
+    everyones = topology.gather(cores, topology.host)
+    share = resources.share_of_cores(cores, everyones, resources.cpu_quota())
+    used, machine = len(set().union(*everyones)), os.cpu_count() or 1
+    if topology.host.rank == 0 and used < machine:
+        log.info(
+            "rank %d may run on %d core(s), and its node's ranks on %d of %d; threads are fitted to that. "
+            "To lift it, use `mpirun --bind-to none` or `srun --cpus-per-task`",
+            *(topology.rank, len(cores), used, machine),
+        )
+    if wanted and wanted > share:
+        log.warning("rank %d runs %d threads on a share of %d core(s), which is slow", topology.rank, wanted, share)
+    return wanted or share
+
+
+def _cache_bytes(topology: Topology, wanted: int | None) -> int:
+    free = min(topology.gather(resources.free_host_memory(), topology.host)) // topology.host.size
+    if wanted and wanted > free:
+        sizes = format_size(wanted), format_size(free)
+        log.warning("cache_size is %s but only %s is free per rank: filling the cache may get the job killed", *sizes)
+    return wanted or int(DEFAULT_MEMORY_SHARE * free)
+
+
+def _reserve_blocks(count: int) -> np.ndarray:
+    """Address space only: the system supplies pages as they are first written."""
+    try:
+        memory = mmap.mmap(-1, count * abi.BLOCK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        size = format_size(count * abi.BLOCK_BYTES)
+        raise Unavailable(f"cannot reserve a cache of {size} ({error.strerror}): lower cache_size") from error
+    with contextlib.suppress(OSError):  # huge pages are only faster, and not every system has them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8).reshape(count, abi.BLOCK_BYTES)

@@ -1,0 +1,201 @@
+"""A rank that computes on a GPU."""
+
+import logging
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from ..api.options import Options
+from ..api.tensors import KERNEL_DTYPES, GpuTensor, Tensor, cast_like, empty_like, from_host
+from ..cache.pool import Table
+from ..cache.shard import Shard
+from ..combine.gpu import GpuTree
+from ..combine.host import HostTree
+from ..combine.selection import choose_path
+from ..combine.topology import Topology
+from ..errors import InvalidRequest, Unavailable
+from ..kernels import abi
+from ..kernels.cuda.attend import Attention
+from ..kernels.layout import Layout
+from ..settings import Settings
+from ..sizes import format_size
+from . import resources
+from .backend import Backend, LiveShards, Placed, finish_on_host, store_fields, work_fields
+from .cuda_memory import DeviceShards, DeviceTable, Staging
+from .cuda_streams import Streams
+
+log = logging.getLogger(__name__)
+DEFAULT_MEMORY_SHARE = 0.75
+FLOAT32 = abi.NUMPY_DTYPES["float32"]
+
+
+class CudaBackend(Backend):
+    def __init__(self, topology: Topology, tree: HostTree, settings: Settings) -> None:
+        super().__init__(topology, tree, settings)
+        if settings.kernel not in ("auto", "portable"):
+            raise InvalidRequest(f"kernel={settings.kernel} is for CPUs, and these ranks run on GPUs: add device=cpu")
+        if settings.threads and topology.rank == 0:
+            log.warning("threads has no effect on ranks that run on GPUs")
+        self.index = self._callers_index = resources.choose_gpu(topology.host.rank, runtime.getDeviceCount())
+        self.device = f"cuda:{self.index}"
+        self.description = topology.together(self._open_device)
+        self.streams, self._staging, self._table_memory = Streams(self.index), Staging(), cupy.cuda.MemoryPool()
+        self.attention = Attention(portable=settings.kernel == "portable")
+        self._live: list[DeviceShards] = []  # never freed: a graph may outlive its sequence
+        self._first_array: GpuTensor | None = None
+
+        self.gpu_tree = GpuTree(topology, tree) if topology.size > 1 else None
+        self.combine_path = "none", "there is one rank"
+        if self.gpu_tree:
+            self.combine_path = choose_path(topology, self.gpu_tree, settings.combine)
+
+        bus = cupy.cuda.Device().pci_bus_id
+        sharers = topology.gather(bus, topology.host).count(bus)
+        free = runtime.memGetInfo()[0]
+        topology.gather(None)  # nobody takes memory before all have looked
+        self.capacity = (settings.cache_size or int(DEFAULT_MEMORY_SHARE * free / sharers)) // abi.BLOCK_BYTES
+        self._pool = topology.together(lambda: self._allocate_pool(free, sharers))
+        self.pool_address = self._pool.ptr
+
+    def _open_device(self) -> str:
+        """Also leaves the GPU current, so that the caller's arrays land on it."""
+        try:
+            runtime.setDevice(self.index)
+            properties = runtime.getDeviceProperties(self.index)
+            toolkit = cupy.cuda.nvrtc.getVersion()
+        except (RuntimeError, OSError) as error:
+            raise Unavailable(f"cannot use GPU {self.index}: {error}") from error
+        name, arch = properties["name"].decode(), 10 * properties["major"] + properties["minor"]
+        if arch < 70 or arch not in cupy.cuda.nvrtc.getSupportedArchs():
+            raise Unavailable(
+                f"cannot compile for {name} (sm_{arch}) with CUDA {toolkit[0]}.{toolkit[1]}: treedecode needs a V100 "
+                "or later, and a V100 needs the extra cuda12"
+            )
+        return name
+
+    def _allocate_pool(self, free: int, sharers: int) -> Any:
+        size = self.capacity * abi.BLOCK_BYTES
+        try:
+            return cupy.cuda.Memory(size)
+        except runtime.CUDARuntimeError as error:
+            raise Unavailable(
+                f"cannot take a cache of {format_size(size)} on GPU {self.index}, where {format_size(free)} is free "
+                f"for {sharers} rank(s): lower cache_size"
+            ) from error
+
+    def enter(self, tensor: Tensor | None) -> None:
+        self._callers_index = runtime.getDevice()
+        runtime.setDevice(self.index)
+        self._first_array = tensor if isinstance(tensor, GpuTensor) else None
+        self.capturing = self.streams.follow(tensor.is_torch) if isinstance(tensor, GpuTensor) else self.streams.stay()
+        if self.capturing and tensor is not None and self.topology.nodes > 1:
+            raise InvalidRequest("a CUDA graph cannot hold MPI calls: capture needs all ranks on one node")
+
+    def leave(self) -> None:
+        self._first_array = None
+        if self._staging.used:
+            self._staging.used = 0
+            runtime.streamSynchronize(self.streams.current)
+        if self._callers_index != self.index:
+            runtime.setDevice(self._callers_index)
+            self._callers_index = self.index
+
+    def synchronize(self) -> None:
+        runtime.streamSynchronize(self.streams.current)
+
+    def take_queries(self, q: Tensor) -> Tensor:
+        return q if self._is_in_place("q", q) else super().take_queries(q)
+
+    def take_tokens(self, what: str, tokens: Tensor, dtype: str) -> Tensor:
+        return tokens if self._is_in_place(what, tokens) else super().take_tokens(what, tokens, dtype)
+
+    def _is_in_place(self, what: str, tensor: Tensor) -> bool:
+        if not isinstance(tensor, GpuTensor):
+            if self.capturing:
+                raise InvalidRequest(f"{what} is in host memory, which a CUDA graph would not read again")
+            return False
+        if tensor.device != self.index:
+            raise InvalidRequest(f"{what} is on cuda:{tensor.device}, but this rank uses {self.device} (Engine.device)")
+        if self._first_array is None:
+            return False  # the call runs on no stream of its library, so it goes through the host
+        if tensor.is_torch != self._first_array.is_torch:
+            raise InvalidRequest("one call cannot mix CuPy and torch GPU arrays, whose streams differ")
+        return True
+
+    def _describe(self, tensor: Any) -> tuple[int, ...]:
+        return tensor.fields() if tensor.on_gpu else self._staging.put(tensor.array)
+
+    def make_live(self, shards: list[Shard]) -> LiveShards:
+        self._live.append(DeviceShards(shards, self.streams))
+        return self._live[-1]
+
+    def new_table(self) -> Table:
+        return DeviceTable(self._table_memory, self.streams)
+
+    def _block(self, index: int) -> int:
+        return self.pool_address + index * abi.BLOCK_BYTES
+
+    def copy_block(self, source: int, target: int) -> None:
+        addresses = self._block(target), self._block(source)
+        runtime.memcpyAsync(*addresses, abi.BLOCK_BYTES, runtime.memcpyDeviceToDevice, self.streams.current)
+
+    def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
+        copies, stream = np.empty((len(blocks), abi.BLOCK_BYTES), np.uint8), self.streams.current
+        for copy, block in zip(copies, blocks.tolist(), strict=True):
+            runtime.memcpyAsync(copy.ctypes.data, self._block(block), copy.size, runtime.memcpyDeviceToHost, stream)
+        runtime.streamSynchronize(stream)
+        return copies
+
+    def store(self, shard: Shard, length: int, k: Tensor, v: Tensor) -> None:
+        before, after = (shard.placement.local_tokens(shard.rank, stop) for stop in (length, length + k.shape[0]))
+        if after > before:
+            work = store_fields(shard, length, k, v, self._describe)
+            self.attention.store(
+                self.streams.current, shard.layout, self.step_fields(shard.layout), work, after - before
+            )
+
+    def step(self, placed: list[Placed], options: Options, signature: int) -> tuple[Any, Any]:
+        q, layout, stream, tree = placed[0][0].q, placed[0][1].layout, self.streams.current, self.gpu_tree
+        works, tokens = work_fields(placed, self._describe)
+        q_heads = q.shape[1]
+        step = self.step_fields(layout, q_heads, options, signature, len(works))
+        head_rows = tuple([entry[0].q.shape[0] * (q_heads // layout.kv_heads) for entry in placed])
+        launch = stream, self.capturing, layout, step, works, head_rows
+
+        if tree and not q.on_gpu:
+            self.attention.attend(*launch, abi.NO_OUTPUT, tree.states_address)
+            states = tree.merge_to_host(stream, tokens * q_heads, layout.state_width)
+            return finish_on_host(layout, states, q, tokens, options)
+        out, lse, output = self._results(q, layout, tokens, options.return_lse)
+        self.attention.attend(*launch, output, tree.states_address if tree else 0)
+        if tree:
+            tree.finish_on_gpu(stream, tokens * q_heads, layout.state_width, output)
+        if isinstance(q, GpuTensor):
+            return (out if q.source is q.like else cast_like(q.like, out)), lse
+        runtime.streamSynchronize(stream)
+        self._staging.used = 0
+        return from_host(q.like, out.copy()), None if lse is None else from_host(q.like, lse.copy(), float32=True)
+
+    def _results(self, q: Any, layout: Layout, tokens: int, with_lse: bool) -> tuple[Any, Any, tuple[int, ...]]:
+        """Arrays for the output and the log-sum-exp, and their `Output` of abi.h."""
+        shape = tokens, q.shape[1], layout.value_dim
+        if not q.on_gpu:
+            out, address = self._staging.take(shape, q.array.dtype)
+            lse, lse_address = self._staging.take(shape[:2], FLOAT32) if with_lse else (None, 0)
+            return out, lse, (address, lse_address, abi.DTYPE_CODES[KERNEL_DTYPES[out.dtype]], layout.value_dim)
+        out, lse = empty_like(q.source, shape), empty_like(q.source, shape[:2], float32=True) if with_lse else None
+        if q.is_torch:
+            addresses = out.data_ptr(), 0 if lse is None else lse.data_ptr()
+        else:
+            addresses = out.data.ptr, 0 if lse is None else lse.data.ptr
+        return out, lse, (*addresses, abi.DTYPE_CODES[q.dtype], layout.value_dim)
+
+    def close(self) -> None:
+        with cupy.cuda.Device(self.index):
+            runtime.deviceSynchronize()
+            if self.gpu_tree:
+                self.gpu_tree.close()
+        del self._pool, self.gpu_tree, self.attention
+        self._table_memory.free_all_blocks()

@@ -1,0 +1,89 @@
+"""Host data as a GPU rank's kernels see it: page tables, live shards and staged arrays."""
+
+import struct
+
+import cupy
+import cupyx
+import numpy as np
+from cupy.cuda import runtime
+
+from ..api.tensors import KERNEL_DTYPES
+from ..cache.pool import Table
+from ..cache.shard import Shard
+from ..kernels import abi
+from ..kernels.cuda.launch import beside_capture
+from .cuda_streams import Streams
+
+SHARD = struct.Struct(abi.SHARD)
+LENGTH_FIELD, FAILED_FIELD = 4, 6
+
+
+class DeviceTable(Table):
+    """`allocator` is the engine's own: all of its work is in one order, so what it frees can be reused at once."""
+
+    def __init__(self, allocator: cupy.cuda.MemoryPool, streams: Streams) -> None:
+        super().__init__()
+        self._allocator, self._streams = allocator, streams
+
+    def _publish(self, start: int, stop: int, moved: bool) -> None:
+        if moved:
+            self._memory = self._allocator.malloc(self._values.nbytes)
+            self.address = self._memory.ptr
+        source, size = self._values[start:stop].ctypes.data, 4 * (stop - start)
+        runtime.memcpyAsync(self.address + 4 * start, source, size, runtime.memcpyHostToDevice, self._streams.current)
+
+
+class DeviceShards:
+    """The copy of a sequence's shards that graph replays read and advance. Its address never changes."""
+
+    def __init__(self, shards: list[Shard], streams: Streams) -> None:
+        self._shards, self._streams = shards, streams
+        with beside_capture():
+            self._memory = cupy.cuda.Memory(len(shards) * SHARD.size)
+            self._upload([shard.fields(shard.length) for shard in shards], streams.own.ptr)
+
+    def address(self, layer: int) -> int:
+        return self._memory.ptr + layer * SHARD.size
+
+    def pull(self) -> bool:
+        runtime.deviceSynchronize()  # replays may be running on any stream
+        packed = np.empty(self._memory.size, np.uint8)
+        runtime.memcpy(packed.ctypes.data, self._memory.ptr, packed.size, runtime.memcpyDeviceToHost)
+        entries = list(SHARD.iter_unpack(packed.data))
+        for shard, entry in zip(self._shards, entries, strict=True):
+            shard.length = entry[LENGTH_FIELD]
+        return any(entry[FAILED_FIELD] for entry in entries)
+
+    def push(self) -> None:
+        self._upload([shard.fields(shard.length) for shard in self._shards], self._streams.current)
+
+    def retire(self) -> None:
+        """Makes every later replay yield NaN, and touch no block."""
+        runtime.deviceSynchronize()
+        self._upload([(0,) * FAILED_FIELD + (1, 0)] * len(self._shards), self._streams.current)
+        self._shards = []
+
+    def _upload(self, entries: list[tuple[int, ...]], stream: int) -> None:
+        packed = np.frombuffer(b"".join(SHARD.pack(*entry) for entry in entries), np.uint8)
+        runtime.memcpyAsync(self._memory.ptr, packed.ctypes.data, packed.size, runtime.memcpyHostToDevice, stream)
+        runtime.streamSynchronize(stream)
+
+
+class Staging:
+    """Pinned host memory that kernels read and write in place, which for a step is faster than any copy."""
+
+    def __init__(self) -> None:
+        self._buffer = cupyx.empty_pinned(abi.STAGING_BYTES, np.uint8)
+        self._address = self._buffer.ctypes.data
+        self.used = 0  # set to 0 again once the stream has been waited for
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, int]:
+        array, address = np.ndarray(shape, dtype, self._buffer, self.used), self._address + self.used
+        self.used += (array.nbytes + 127) & -128
+        return array, address
+
+    def put(self, source: np.ndarray) -> tuple[int, ...]:
+        """Returns the copy's `Array` of abi.h."""
+        array, address = self.take(source.shape, source.dtype)
+        array[...] = source
+        return address, *array.strides, abi.DTYPE_CODES[KERNEL_DTYPES[source.dtype]]

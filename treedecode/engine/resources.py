@@ -1,0 +1,61 @@
+"""What a rank may really use: its cores, its memory and its GPU."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def why_no_gpu() -> str | None:
+    try:
+        import cupy
+    except ImportError as error:
+        reason = str(error).strip().splitlines()[0] if error.name != "cupy" else "it is not installed"
+        return f"CuPy cannot be imported ({reason}); the extras cuda12 and cuda13 install it"
+    try:
+        return None if cupy.cuda.runtime.getDeviceCount() else "CUDA sees no device"
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return f"CUDA sees no device ({error})"
+
+
+def choose_gpu(host_rank: int, visible_gpus: int) -> int:
+    return host_rank % visible_gpus
+
+
+def share_of_cores(mine: list[int], everyones: list[list[int]], quota: float | None) -> int:
+    """A rank's threads, given the cores that it and each rank of its host may run on, and their joint CPU quota."""
+    users = collections.Counter(core for cores in everyones for core in cores)
+    share = sum(1 / users[core] for core in mine)
+    if quota is not None:
+        share = min(share, quota / len(everyones))
+    return max(int(share + 1e-6), 1)
+
+
+def cpu_quota() -> float | None:
+    """The cores' worth of time that control groups allow this process, if they limit it."""
+    quotas = [line.split() for line in _cgroup_values("", "cpu.max")]
+    periods = _cgroup_values("cpu", "cpu.cfs_period_us")
+    quotas += [list(pair) for pair in zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), periods, strict=False)]
+    return min((int(time) / int(period) for time, period in quotas if time.isdigit()), default=None)
+
+
+def free_host_memory() -> int:
+    """Bytes available, within the limit that Slurm or a container has set."""
+    available = next(line for line in Path("/proc/meminfo").read_text().splitlines() if line.startswith("MemAvailable"))
+    limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
+    return min([int(available.split()[1]) << 10, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cgroup_values(controller: str, file: str) -> Iterator[str]:
+    """The file's content in this process's control group and each one above it. Version 2 has no controller name."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controller in controllers.split(","):
+                for directory in (Path(group), *Path(group).parents):
+                    path = CGROUPS / controllers / directory.relative_to("/") / file
+                    if os.path.isfile(path):
+                        yield path.read_text().strip()

@@ -1,0 +1,29 @@
+"""The errors that treedecode raises. Apart from `Unavailable`, a failed call changes nothing."""
+
+
+class Error(Exception):
+    """Base of every treedecode error."""
+
+
+class InvalidRequest(Error, ValueError):
+    """An argument has the wrong type, shape or value."""
+
+
+class NotFound(Error):
+    """No such sequence."""
+
+
+class AlreadyExists(Error):
+    """The name is taken."""
+
+
+class CacheFull(Error):
+    """A rank has no room for the tokens."""
+
+
+class Unauthorized(Error):
+    """The service did not accept the token."""
+
+
+class Unavailable(Error):
+    """The service or a rank cannot be reached, or the store is closed."""

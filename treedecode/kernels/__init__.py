@@ -1,0 +1,1 @@
+"""C and CUDA kernels, and a thin launcher for each."""

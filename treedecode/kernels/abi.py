@@ -1,0 +1,41 @@
+"""The constants and structures of abi.h, as `struct` formats. A test compiles the header and compares."""
+
+import ml_dtypes
+import numpy as np
+
+PAGE_TOKENS = 64
+TILE_TOKENS = 16
+PAGE_TILES = PAGE_TOKENS // TILE_TOKENS
+BLOCK_BYTES = 65536
+STATE_TRAILER = 4
+MAX_PEERS = 16
+MAX_DIM = 256
+
+COMBINE_OK, COMBINE_TIMED_OUT, COMBINE_MISMATCH, COMBINE_PEER_LEFT = range(4)
+
+DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3, "int8": 4, "float8_e4m3": 5}
+NUMPY_DTYPES: dict[str, np.dtype] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float64": np.dtype(np.float64),
+    "int8": np.dtype(np.int8),
+    "float8_e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+}
+
+ARRAY = "Q4q"
+SHARD = "QQ6i"
+WORK = SHARD + "Q" + 3 * ARRAY + "4i"
+OUTPUT = "QQ2i"
+STEP = "Q4ifiIi"
+TARGETS = OUTPUT + "QQQ2i"
+PEERS = f"{MAX_PEERS}QQQQqq2i"
+
+NO_ARRAY = (0, 0, 0, 0, 0)
+NO_OUTPUT = (0, 0, 0, 0)
+
+# What one step may hold. Longer calls are cut into slices, which is what bounds every workspace.
+STEP_SEQUENCES = 128
+STEP_STATE_BYTES = 4 << 20
+CHUNK_BYTES = 8 << 20  # of keys and values, in one slice of an append or a read
+STAGING_BYTES = 16 << 20  # enough for any slice's arrays

@@ -1,0 +1,39 @@
+"""Launches attend.c and store.c, and finishes states on the host."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from .. import abi
+from ..layout import Layout
+from . import library
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+STEP, WORK, OUTPUT = struct.Struct(abi.STEP), struct.Struct(abi.WORK), struct.Struct(abi.OUTPUT)
+
+
+def supported_instruction_sets() -> tuple[str, ...]:
+    """From the plainest to the fastest."""
+    return INSTRUCTION_SETS[: library().td_best_instruction_set() + 1]
+
+
+def attend(
+    layout: Layout, step: tuple[Any, ...], works: list[tuple[int, ...]], instruction_set: str, threads: int, states: int
+) -> None:
+    packed = b"".join([WORK.pack(*work) for work in works])
+    code = INSTRUCTION_SETS.index(instruction_set)
+    if library().td_attend(STEP.pack(*step), layout.packed, packed, code, threads, states):
+        raise MemoryError("no memory for the attention kernel's workspace")
+
+
+def store(layout: Layout, step: tuple[Any, ...], work: tuple[int, ...]) -> None:
+    library().td_store(STEP.pack(*step), layout.packed, WORK.pack(*work))
+
+
+def finish(layout: Layout, states: int, tokens: int, heads: int) -> tuple[np.ndarray, np.ndarray]:
+    """The float32 output and log-sum-exp of the states at an address."""
+    out, lse = np.empty((tokens, heads, layout.value_dim), np.float32), np.empty((tokens, heads), np.float32)
+    output = OUTPUT.pack(out.ctypes.data, lse.ctypes.data, abi.DTYPE_CODES["float32"], layout.value_dim)
+    library().td_finish(states, tokens * heads, layout.state_width, output)
+    return out, lse

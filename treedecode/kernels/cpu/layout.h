@@ -1,0 +1,25 @@
+// Where a token's bytes lie in the pool. Filled in by layout.py.
+#pragma once
+#include "../abi.h"
+
+typedef struct {
+  int dtype, item_bytes;
+  int key_dim, value_dim;  // as stored: padded with zeros to a multiple of 16
+  int values_offset, scales_offset, tile_bytes, block_tiles;
+} Layout;
+
+// `tile` counts a head's tiles within the shard.
+static inline char* tile_address(const Step* step, const Layout* layout, const Shard* shard, int head, int tile) {
+  unsigned index = ((unsigned)(tile / PAGE_TILES) * step->kv_heads + head) * PAGE_TILES + tile % PAGE_TILES;
+  long long block = shard->blocks[index / layout->block_tiles];
+  return step->pool + block * BLOCK_BYTES + index % layout->block_tiles * layout->tile_bytes;
+}
+
+static inline int slot_position(const Shard* shard, int slot) {
+  return shard->positions[slot / PAGE_TOKENS] + slot % PAGE_TOKENS;
+}
+
+static inline int state_width(const Layout* layout) { return layout->value_dim + STATE_TRAILER; }
+
+// Stores the new tokens that fall on this rank, and returns its token count after that.
+int td_store(const Step* step, const Layout* layout, const Work* work);

@@ -1,0 +1,11 @@
+// Attention states on the host: (max, denominator, numerator) per row of `width` floats. See docs/algorithm.md.
+#pragma once
+#include "../abi.h"
+
+void td_clear(float* states, int rows, int width, unsigned signature);
+
+// out = a merged with b, where `out` may be either. Returns COMBINE_MISMATCH if their signatures differ.
+int td_merge(float* out, const float* a, const float* b, int rows, int width);
+
+// Writes float32 rows of numerator / denominator, and their log-sum-exp.
+void td_finish(const float* states, int rows, int width, const Output* output);

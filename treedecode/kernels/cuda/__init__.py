@@ -1,0 +1,1 @@
+"""CUDA kernels, compiled with NVRTC on first use."""

@@ -1,0 +1,79 @@
+"""Launches attend.cu and store.cu."""
+
+import functools
+import struct
+from typing import Any
+
+import cupy
+
+from .. import abi
+from ..layout import Layout, divide_up
+from .compiler import SOURCES
+from .launch import Gpu, Kernel
+from .variants import MOST_UNIT_FLOATS, Variant, choose_blocks, choose_variant, layout_defines
+
+HEAD, WORK = struct.Struct(abi.STEP + abi.TARGETS), struct.Struct(abi.WORK)
+STORE = struct.Struct(abi.STEP + abi.WORK)
+STORE_WARPS = 8
+
+
+class Scratch:
+    """Where thread blocks leave partial states for each other."""
+
+    def __init__(self, blocks: int) -> None:
+        self._partials = cupy.cuda.Memory(2 * blocks * MOST_UNIT_FLOATS * 4)
+        self._counters = cupy.cuda.Memory((blocks + 1) * 4)
+        cupy.cuda.runtime.memset(self._counters.ptr, 0, self._counters.size)
+        cupy.cuda.runtime.deviceSynchronize()
+        self.fields = self._partials.ptr, self._counters.ptr
+
+
+class Attention:
+    def __init__(self, portable: bool) -> None:
+        self._gpu, self._portable = Gpu.current(), portable
+        self.start_early = True
+        # Graphs have their own, so that a replay and an eager call on another stream cannot disturb each other.
+        self._scratch = [Scratch(2 * self._gpu.multiprocessors) for _ in ("eager", "captured")]
+        self._attend_kernels: dict[tuple[Layout, Variant], Kernel] = {}
+        self._store_kernels: dict[Layout, Kernel] = {}
+        self._plan = functools.lru_cache(maxsize=1024)(self._make_plan)
+
+    def _make_plan(self, layout: Layout, head_rows: tuple[int, ...]) -> tuple[Kernel, int, int, int]:
+        gpu, batch = self._gpu, len(head_rows)
+        variant = choose_variant(layout, gpu.arch, gpu.shared_bytes, max(head_rows), batch, self._portable)
+        if (layout, variant) not in self._attend_kernels:
+            sizes = HEAD.size + variant.max_batch * WORK.size, variant.shared_bytes(layout)
+            kernel = Kernel(gpu, SOURCES / "attend.cu", "attend", variant.defines(layout), *sizes)
+            self._attend_kernels[layout, variant] = kernel
+        units = layout.kv_heads * sum(divide_up(rows, variant.rows) for rows in head_rows)
+        blocks = choose_blocks(gpu.multiprocessors, units, equal_units=batch == 1)
+        return self._attend_kernels[layout, variant], blocks, 32 * variant.warps, divide_up(blocks, units)
+
+    def attend(
+        self,
+        stream: int,
+        captured: bool,
+        layout: Layout,
+        step: tuple[Any, ...],
+        works: list[tuple[int, ...]],
+        head_rows: tuple[int, ...],
+        output: tuple[int, ...],
+        states: int,
+    ) -> None:
+        """Writes state rows to the address `states` or, if that is 0, finished rows to `output`."""
+        kernel, blocks, threads, min_tiles = self._plan(layout, head_rows)
+        HEAD.pack_into(kernel.parameters, 0, *step, *output, states, *self._scratch[captured].fields, min_tiles, 0)
+        offset = HEAD.size
+        for work in works:
+            WORK.pack_into(kernel.parameters, offset, *work)
+            offset += WORK.size
+        kernel.launch(stream, blocks, threads, self.start_early)
+
+    def store(self, stream: int, layout: Layout, step: tuple[Any, ...], work: tuple[int, ...], tokens: int) -> None:
+        """`tokens` is how many of the new ones fall on this rank."""
+        if layout not in self._store_kernels:
+            kernel = Kernel(self._gpu, SOURCES / "store.cu", "store", layout_defines(layout), STORE.size)
+            self._store_kernels[layout] = kernel
+        kernel = self._store_kernels[layout]
+        STORE.pack_into(kernel.parameters, 0, *step, *work)
+        kernel.launch(stream, divide_up(2 * tokens * layout.kv_heads, STORE_WARPS), 32 * STORE_WARPS)

@@ -1,0 +1,84 @@
+// The cache's layout for the DTYPE, KEY_DIM and VALUE_DIM being compiled, and the storing of new tokens.
+// Those dims are the stored ones: multiples of 16, padded with zeros. layout.py describes the same layout.
+#pragma once
+#include "device.cuh"
+
+constexpr int ITEM_BYTES = DTYPE == FLOAT32 ? 4 : DTYPE == FLOAT16 || DTYPE == BFLOAT16 ? 2 : 1;
+constexpr bool QUANTIZED = ITEM_BYTES == 1;
+constexpr int KEY_BYTES = KEY_DIM * ITEM_BYTES, VALUE_BYTES = VALUE_DIM * ITEM_BYTES;
+constexpr int VALUES_OFFSET = TILE_TOKENS * KEY_BYTES;
+constexpr int SCALES_OFFSET = VALUES_OFFSET + TILE_TOKENS * VALUE_BYTES;  // per token: the key's, the value's
+constexpr int TILE_BYTES = SCALES_OFFSET + (QUANTIZED ? TILE_TOKENS * 8 : 0);
+constexpr int BLOCK_TILES = BLOCK_BYTES / TILE_BYTES;
+constexpr int STATE_WIDTH = VALUE_DIM + STATE_TRAILER;
+static_assert(KEY_DIM % 16 == 0 && VALUE_DIM % 16 == 0 && BLOCK_TILES > 0);
+
+// `tile` counts a head's tiles within the shard.
+DEVICE char* tile_address(const Step& step, const int* blocks, int head, unsigned tile) {
+  unsigned index = (tile / PAGE_TILES * step.kv_heads + head) * PAGE_TILES + tile % PAGE_TILES;
+  return step.pool + (long long)__ldg(blocks + index / BLOCK_TILES) * BLOCK_BYTES + index % BLOCK_TILES * TILE_BYTES;
+}
+
+DEVICE int slot_position(const int* positions, unsigned slot) {
+  return __ldg(positions + slot / PAGE_TOKENS) + slot % PAGE_TOKENS;
+}
+
+// No new token lies at or beyond this slot. Which of those before it are new is told by their positions.
+DEVICE int slots_after_store(const Shard& shard, int new_tokens) {
+  return min(shard.local_tokens + new_tokens, shard.pages * PAGE_TOKENS);
+}
+
+// A row of a caller's array, spread over a warp: lane l holds dims l, l + 32, ...
+template <int STORED_DIM>
+struct WarpRow {
+  static constexpr int COUNT = divide_up(STORED_DIM, 32);
+  float x[COUNT];
+
+  DEVICE WarpRow(const Array& array, int token, int head, int dims) {
+    const char* first = row_of(&array, token, head) + lane_index() * array.dim_stride;
+    auto load_all = [&](auto load) {
+      UNROLL for (int i = 0; i < COUNT; i++) x[i] = dim(i) < dims ? load(first + 32 * i * array.dim_stride) : 0;
+    };
+    // The branch is outside the loop so that all loads are in flight together.
+    if (array.dtype == BFLOAT16) load_all([](const char* at) { return load_number(at, BFLOAT16); });
+    else if (array.dtype == FLOAT16) load_all([](const char* at) { return load_number(at, FLOAT16); });
+    else if (array.dtype == FLOAT32) load_all([](const char* at) { return load_number(at, FLOAT32); });
+    else load_all([](const char* at) { return narrow(*(const double*)at); });
+  }
+
+  static DEVICE int dim(int i) { return lane_index() + 32 * i; }
+
+  // On the way to float16, an inexact float keeps its last bit set, which makes two roundings equal one.
+  static DEVICE float narrow(double wide) {
+    float toward_zero = __double2float_rz(wide);
+    return DTYPE == FLOAT16 ? float_from(bits_of(toward_zero) | (toward_zero != wide)) : (float)wide;
+  }
+
+  DEVICE unsigned largest_magnitude() const {
+    unsigned largest = 0;
+    UNROLL for (int i = 0; i < COUNT; i++) largest = max(largest, magnitude_bits(x[i]));
+    return warp_max(largest);
+  }
+
+  DEVICE void store(char* target, float* scale_target) const {
+    float scale = QUANTIZED ? row_scale(largest_magnitude(), DTYPE) : 1;
+    if (QUANTIZED && lane_index() == 0) *scale_target = scale;
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      if (dim(i) >= STORED_DIM) break;
+      if constexpr (QUANTIZED) target[dim(i)] = quantize(x[i], scale, DTYPE);
+      else store_number(target, dim(i), x[i], DTYPE);
+    }
+  }
+};
+
+// A warp stores the key or the value that belongs in `slot`, if one of the new tokens does.
+DEVICE void store_slot(const Step& step, const Work& work, const Shard& shard, int head, int slot, bool is_value) {
+  int token = slot_position(shard.positions, slot) - shard.length, within = slot % TILE_TOKENS;
+  char* tile = tile_address(step, shard.blocks, head, slot / TILE_TOKENS);
+  if (token >= work.new_tokens) return;
+  float* scales = (float*)(tile + SCALES_OFFSET) + 2 * within;
+  if (is_value)
+    WarpRow<VALUE_DIM>(work.v, token, head, step.value_dim).store(tile + VALUES_OFFSET + within * VALUE_BYTES, scales + 1);
+  else
+    WarpRow<KEY_DIM>(work.k, token, head, step.head_dim).store(tile + within * KEY_BYTES, scales);
+}

@@ -1,0 +1,37 @@
+"""Launches combine.cu."""
+
+import struct
+
+from .. import abi
+from ..layout import divide_up
+from .compiler import SOURCES
+from .launch import Gpu, Kernel
+
+HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ2i"), struct.Struct(abi.PEERS)
+THREADS = 256
+
+
+class Finish:
+    def __init__(self) -> None:
+        self._kernel = Kernel(Gpu.current(), SOURCES / "combine.cu", "finish_states", {}, HEAD.size + PEERS.size)
+
+    def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...]) -> None:
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, 0, rows, width)
+        self._kernel.launch(stream, divide_up(rows * width // 4, THREADS), THREADS)
+
+
+class CombinePeers:
+    def __init__(self, ranks: int) -> None:
+        gpu = Gpu.current()
+        self._kernel = Kernel(gpu, SOURCES / "combine.cu", "combine_peers", {}, HEAD.size + PEERS.size)
+        # All blocks must be resident while they wait, and leave room for peers that may share the GPU.
+        self._most_blocks = max(gpu.multiprocessors // (2 * ranks), 1)
+
+    def connect(self, peers: tuple[int, ...]) -> None:
+        """`peers` is a `Peers` of abi.h."""
+        PEERS.pack_into(self._kernel.parameters, HEAD.size, *peers)
+
+    def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], merged: int) -> None:
+        """Writes merged state rows to the address `merged` or, if that is 0, finished rows to `output`."""
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width)
+        self._kernel.launch(stream, min(divide_up(rows * width // 4, THREADS), self._most_blocks), THREADS, True)

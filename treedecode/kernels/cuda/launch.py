@@ -1,0 +1,88 @@
+"""Launches through the CUDA driver, because CuPy has no dependent launch and costs more host time."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cupy
+
+from .compiler import compile_source
+
+CONFIG = struct.Struct("7IQQI0Q")  # CUlaunchConfig
+START_EARLY = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))  # PROGRAMMATIC_STREAM_SERIALIZATION
+MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+CAPTURE_MODE_RELAXED = 2
+
+
+class Gpu(NamedTuple):
+    arch: int
+    multiprocessors: int
+    shared_bytes: int
+
+    @classmethod
+    def current(cls) -> "Gpu":
+        device = cupy.cuda.Device()
+        limits = device.attributes
+        return cls(
+            int(device.compute_capability), limits["MultiProcessorCount"], limits["MaxSharedMemoryPerBlockOptin"]
+        )
+
+
+@functools.cache
+def driver() -> ctypes.CDLL:
+    library = ctypes.CDLL("libcuda.so.1")
+    library.cuLaunchHostFunc.argtypes = [c_void_p] * 3
+    return library
+
+
+def check(status: int) -> None:
+    if status:
+        raise cupy.cuda.driver.CUDADriverError(status)
+
+
+def call_on_host(stream: int, function: int, argument: int) -> None:
+    """Queues a C function behind the stream's work. A graph can hold it."""
+    check(driver().cuLaunchHostFunc(stream, function, argument))
+
+
+@contextlib.contextmanager
+def beside_capture() -> Iterator[None]:
+    """Permits allocating and loading while some stream is being captured."""
+    mode = c_int(CAPTURE_MODE_RELAXED)
+    check(driver().cuThreadExchangeStreamCaptureMode(byref(mode)))
+    try:
+        yield
+    finally:
+        check(driver().cuThreadExchangeStreamCaptureMode(byref(mode)))
+
+
+class Kernel:
+    """A kernel that takes one structure. Fill `parameters`, then `launch`."""
+
+    def __init__(
+        self, gpu: Gpu, source: Path, name: str, defines: dict[str, int], parameter_bytes: int, shared_bytes: int = 0
+    ) -> None:
+        cubin = compile_source(source, gpu.arch, defines)
+        with beside_capture():
+            self._module = cupy.cuda.Module()
+            self._module.load(cubin)
+            self._function = c_void_p(self._module.get_function(name).ptr)
+            check(driver().cuFuncSetAttribute(self._function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
+        self.parameters: Any = ctypes.create_string_buffer(parameter_bytes)
+        self._arguments = (c_void_p * 1)(ctypes.addressof(self.parameters))
+        self._config: Any = ctypes.create_string_buffer(CONFIG.size)
+        self._shared_bytes, self._can_start_early = shared_bytes, gpu.arch >= 90
+        self._launch, self._attributes = driver().cuLaunchKernelEx, ctypes.addressof(START_EARLY)
+
+    def launch(self, stream: int, blocks: int, threads: int, start_early: bool = False) -> None:
+        """With `start_early` the kernel must call wait_for_previous_kernel()."""
+        attributes = start_early and self._can_start_early
+        CONFIG.pack_into(
+            self._config, 0, blocks, 1, 1, threads, 1, 1, self._shared_bytes, stream, self._attributes, attributes
+        )
+        check(self._launch(self._config, self._function, self._arguments, None))

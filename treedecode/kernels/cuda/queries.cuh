@@ -1,0 +1,16 @@
+// What each query row of a segment may see, kept in shared memory.
+#pragma once
+#include "cache.cuh"
+
+template <int PADDED_ROWS>
+struct QueryRows {
+  float scale[PADDED_ROWS];  // turns a dot product into a score
+  int visible[PADDED_ROWS];  // a row sees the positions below this; never less than the row before it
+  int length;                // slots from this position on hold stale bytes
+
+  DEVICE bool sees_whole_tile(int position) const { return position + TILE_TOKENS <= visible[0]; }
+  DEVICE bool sees_none_of_tile(int position) const { return position >= visible[PADDED_ROWS - 1]; }
+  DEVICE float masked(float score, int row, int position) const {
+    return position < visible[row] ? score : minus_infinity();
+  }
+};

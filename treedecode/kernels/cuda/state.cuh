@@ -1,0 +1,55 @@
+// The attention state and its merge. A thread holds four dims of one row. See docs/algorithm.md.
+#pragma once
+#include "device.cuh"
+
+struct State {
+  float max = LOWEST, denominator = 0;
+  float4 numerator = {0, 0, 0, 0};
+};
+
+DEVICE State merge(const State& a, const State& b) {
+  float max = fmaxf(a.max, b.max), a_weight = exponential(a.max - max), b_weight = exponential(b.max - max);
+  auto mix = [&](float x, float y) { return __fmaf_rn(x, a_weight, __fmul_rn(y, b_weight)); };
+  return {max, mix(a.denominator, b.denominator),
+          {mix(a.numerator.x, b.numerator.x), mix(a.numerator.y, b.numerator.y), mix(a.numerator.z, b.numerator.z),
+           mix(a.numerator.w, b.numerator.w)}};
+}
+
+DEVICE State merge_with_lane_xor(const State& mine, int distance) {
+  auto other = [&](float x) { return from_lane_xor(x, distance); };
+  const float4& n = mine.numerator;
+  return merge(mine, {other(mine.max), other(mine.denominator), {other(n.x), other(n.y), other(n.z), other(n.w)}});
+}
+
+// A row in memory has `dims` floats of numerator, then the trailer.
+DEVICE State load_state(const float* row, int dims, int dim) {
+  float2 trailer = *(const float2*)(row + dims);
+  return {trailer.x, trailer.y, *(const float4*)(row + dim)};
+}
+
+// For rows that another thread block wrote, which L1 knows nothing of.
+DEVICE State load_state_past_l1(const float* row, int dims, int dim) {
+  float2 trailer = __ldcg((const float2*)(row + dims));
+  return {trailer.x, trailer.y, __ldcg((const float4*)(row + dim))};
+}
+
+DEVICE void store_state(float* row, int dims, int dim, const State& state, unsigned signature = 0) {
+  *(float4*)(row + dim) = state.numerator;
+  if (dim == 0) *(float4*)(row + dims) = {state.max, state.denominator, float_from(signature), 0};
+}
+
+DEVICE void finish(const Output& output, long long row, int dim, const State& state) {
+  float x[] = {state.numerator.x, state.numerator.y, state.numerator.z, state.numerator.w};
+  UNROLL for (int i = 0; i < 4; i++) x[i] = state.denominator == 0 ? 0 : x[i] / state.denominator;
+  long long first = row * output.value_dim + dim;
+  // One wide store where it fits: the output may lie across PCIe, where each store is a packet.
+  bool whole = output.value_dim % 4 == 0 && dim < output.value_dim;
+  if (whole && (output.dtype == BFLOAT16 || output.dtype == FLOAT16)) {
+    auto narrow = [&](int i) { return output.dtype == BFLOAT16 ? to_bfloat16(x[i]) : to_float16(x[i]); };
+    ((ushort4*)output.data)[first / 4] = {narrow(0), narrow(1), narrow(2), narrow(3)};
+  } else {
+    UNROLL for (int i = 0; i < 4; i++)
+      if (dim + i < output.value_dim) store_number(output.data, first + i, x[i], output.dtype);
+  }
+  if (dim == 0 && output.lse) output.lse[row] = state.max + logf(state.denominator);
+}

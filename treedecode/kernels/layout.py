@@ -1,0 +1,63 @@
+"""Where a token's bytes lie. The same on every device; cpu/layout.h and cuda/cache.cuh address it."""
+
+import struct
+
+import numpy as np
+
+from .abi import BLOCK_BYTES, DTYPE_CODES, NUMPY_DTYPES, PAGE_TILES, STATE_TRAILER, TILE_TOKENS
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def stored_dim(dim: int) -> int:
+    return divide_up(dim, 16) * 16
+
+
+class Layout:
+    """A tile is 16 tokens of one KV head: their keys, their values and, if 8-bit, a pair of scales for each.
+
+    A shard's tiles are ordered by page, then head, then token, and fill its blocks in that order.
+    """
+
+    def __init__(self, dtype: str, kv_heads: int, head_dim: int, value_dim: int) -> None:
+        self.dtype, self.kv_heads, self.head_dim, self.value_dim = dtype, kv_heads, head_dim, value_dim
+        self.item_bytes = NUMPY_DTYPES[dtype].itemsize
+        self.quantized = self.item_bytes == 1
+        self.stored_dims = stored_dim(head_dim), stored_dim(value_dim)
+        self.values_offset = TILE_TOKENS * self.stored_dims[0] * self.item_bytes
+        self.scales_offset = TILE_TOKENS * sum(self.stored_dims) * self.item_bytes
+        self.tile_bytes = self.scales_offset + (8 * TILE_TOKENS if self.quantized else 0)
+        self.block_tiles = BLOCK_BYTES // self.tile_bytes
+        self.page_tiles = PAGE_TILES * kv_heads
+        self.state_width = self.stored_dims[1] + STATE_TRAILER
+        offsets = self.values_offset, self.scales_offset, self.tile_bytes, self.block_tiles
+        self.packed = struct.pack("8i", DTYPE_CODES[dtype], self.item_bytes, *self.stored_dims, *offsets)
+
+    def first_block(self, page: int) -> int:
+        """The index, within a shard, of the block where a local page begins."""
+        return page * self.page_tiles // self.block_tiles
+
+    def blocks_for(self, pages: int) -> int:
+        return divide_up(pages * self.page_tiles, self.block_tiles)
+
+    def unpack(self, blocks: np.ndarray, first_page: int, pages: int) -> tuple[np.ndarray, np.ndarray]:
+        """Keys and values [pages, PAGE_TOKENS, kv_heads, dim] from the bytes of the blocks that hold those pages.
+
+        8-bit codes come back as the float32 values that they stand for.
+        """
+        tiles = blocks[:, : self.block_tiles * self.tile_bytes].reshape(-1, self.tile_bytes)
+        tiles = tiles[first_page * self.page_tiles % self.block_tiles :][: pages * self.page_tiles]
+
+        def by_token(start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+            rows = np.ascontiguousarray(tiles[:, start:stop]).view(dtype)
+            return rows.reshape(pages, self.kv_heads, PAGE_TILES * TILE_TOKENS, -1).swapaxes(1, 2)
+
+        k = by_token(0, self.values_offset, NUMPY_DTYPES[self.dtype])[..., : self.head_dim]
+        v = by_token(self.values_offset, self.scales_offset, NUMPY_DTYPES[self.dtype])[..., : self.value_dim]
+        if not self.quantized:
+            return k, v
+        scales = by_token(self.scales_offset, self.tile_bytes, NUMPY_DTYPES["float32"])
+        with np.errstate(all="ignore"):  # slots beyond the length hold stale bytes
+            return k.astype(np.float32) * scales[..., :1], v.astype(np.float32) * scales[..., 1:]

@@ -1,0 +1,49 @@
+"""The service: `mpirun -n N python -m treedecode.serve`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .cli import flags
+from .combine.world import is_first_rank
+from .errors import Error
+from .service import job
+from .service.endpoint import DEFAULT_FILE
+from .settings import Settings
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def serve(
+    device: flags.Device = "auto",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 0,
+    endpoint_file: Annotated[
+        Path, typer.Option(envvar="TREEDECODE_ENDPOINT", help="Where clients find the address and the token.")
+    ] = Path(DEFAULT_FILE),
+    cache_size: flags.CacheSize = None,
+    threads: flags.Threads = None,
+    ranks_per_node: flags.RanksPerNode = None,
+    combine: flags.Combine = "auto",
+    kernel: flags.Kernel = "auto",
+    rank_timeout: Annotated[
+        float, typer.Option(help="Seconds that a rank waits for another before the job ends.")
+    ] = Settings.rank_timeout,
+    owner_pid: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Serve exact attention over a KV cache that is sharded across the ranks of an MPI job."""
+    ranks = {"device": device, "cache_size": cache_size, "threads": threads, "kernel": kernel}
+    tree = {"ranks_per_node": ranks_per_node, "combine": combine, "rank_timeout": rank_timeout}
+    try:
+        job.run(Settings.parse(ranks | tree), job.Address(host, port, endpoint_file.absolute(), owner_pid))
+    except Error as error:
+        if is_first_rank():
+            print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+if __name__ == "__main__":
+    app(prog_name="python -m treedecode.serve")

@@ -1,0 +1,1 @@
+"""The engine behind a socket. Bytes and sockets end here."""

@@ -1,0 +1,75 @@
+"""A client's connection: one request at a time, and no wait longer than the allowed silence."""
+
+import os
+import select
+import socket
+import time
+
+import numpy as np
+
+from ..errors import Error, Unavailable
+from . import protocol
+from .protocol import Frame, Header
+
+SPIN_SECONDS = 3e-4  # waking a sleeping process can take as long as a short step
+
+
+class Channel:
+    def __init__(self, host: str, port: int, token: str, timeout: float) -> None:
+        self._where, self._timeout = f"{host}:{port}", timeout
+        try:
+            self._socket = socket.create_connection((host, port), timeout)
+        except (OSError, UnicodeError) as error:
+            raise Unavailable(f"no service answers at {self._where} ({error}): is it running?") from error
+        protocol.tune(self._socket)
+        self._reader = protocol.FrameReader(self._socket, protocol.MAX_FRAME_BYTES)
+        self._poll = select.poll()
+        self._poll.register(self._socket, select.POLLIN)
+        self._spin = False
+        self.closed: str | None = None  # why
+        try:
+            self.request({"op": "hello", "version": protocol.VERSION, "token": token})
+        except Error:
+            self.close()
+            raise
+
+    def request(self, header: Header, arrays: list[np.ndarray] | None = None) -> Frame:
+        if self.closed:
+            raise Unavailable(self.closed)
+        parts = protocol.encode(header, arrays or [])
+        try:
+            reply = self._exchange(parts)
+        except BaseException as error:
+            # The reply may still come, and must never be taken for another request's.
+            self.close(f"the connection to {self._where} was lost ({str(error) or repr(error)}): connect again")
+            if isinstance(error, OSError | EOFError | protocol.ProtocolError):
+                raise Unavailable(self.closed) from error
+            raise
+        if "error" in reply.header:
+            raise protocol.ERRORS.get(reply.header["error"], Error)(reply.header.get("message"))
+        return reply
+
+    def _exchange(self, parts: list[protocol.Part]) -> Frame:
+        protocol.send_some(self._socket, parts)
+        start = time.monotonic()
+        while True:
+            self._wait(bool(parts), start)
+            if parts:
+                protocol.send_some(self._socket, parts)
+            for frame in self._reader.receive():
+                if "working" not in frame.header:
+                    self._spin = time.monotonic() - start < SPIN_SECONDS
+                    return frame
+
+    def _wait(self, to_send: bool, start: float) -> None:
+        self._poll.modify(self._socket, select.POLLIN | select.POLLOUT if to_send else select.POLLIN)
+        while self._spin and time.monotonic() - start < SPIN_SECONDS:
+            if self._poll.poll(0):
+                return
+            os.sched_yield()
+        if not self._poll.poll(1000 * self._timeout):
+            raise TimeoutError(f"the service was silent for the timeout of {self._timeout:g} s")
+
+    def close(self, reason: str = "the client is closed") -> None:
+        self.closed = self.closed or reason
+        self._socket.close()

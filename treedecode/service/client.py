@@ -1,0 +1,162 @@
+"""The store at the other end of a socket. Loads neither MPI, CuPy nor torch."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..api.driver import Work
+from ..api.geometry import Geometry
+from ..api.options import DEFAULTS, Options
+from ..api.rounding import host_queries, host_tokens
+from ..api.store import Store
+from ..api.tensors import Tensor, from_host
+from ..errors import InvalidRequest, Unauthorized, Unavailable
+from .channel import Channel
+from .endpoint import Endpoint, default_endpoint
+
+
+def connect(
+    endpoint: str | os.PathLike[str] | None = None, *, token: str | None = None, timeout: float = 60
+) -> "Client":
+    """Connects to a running service.
+
+    `endpoint` is an endpoint file or "host:port"; by default $TREEDECODE_ENDPOINT, else treedecode-endpoint.json.
+    With "host:port" the token comes from `token` or $TREEDECODE_TOKEN. `timeout` is seconds of silence: a service
+    at work says so, however long that takes.
+    """
+    return Client(open_channel(endpoint, token, timeout))
+
+
+def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, timeout: float) -> Channel:
+    timeout = checks.seconds("timeout", timeout)
+    endpoint = default_endpoint() if endpoint is None else endpoint
+    if not isinstance(endpoint, str | os.PathLike):
+        raise InvalidRequest(f"endpoint must be a path or 'host:port', not {checks.shown(endpoint)}")
+    if token is not None and not (isinstance(token, str) and len(token) <= checks.MAX_NAME_LENGTH):
+        raise InvalidRequest("token must be the string from the service's endpoint file")
+    address = re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", endpoint) if isinstance(endpoint, str) else None
+    if address and not os.path.exists(endpoint):
+        token = os.environ.get("TREEDECODE_TOKEN") if token is None else token
+        if not token:
+            raise Unauthorized(
+                f"{endpoint} needs the token from its endpoint file: pass token= or set TREEDECODE_TOKEN"
+            )
+        return Channel(address[1], checks.integer("port", int(address[2]), 1, 65535), token, timeout)
+    found = Endpoint.read(Path(endpoint))
+    if found.out_of_reach:
+        raise Unavailable(
+            f"the service of {endpoint} listens only on the loopback of another node, {found.node}: run the client "
+            "there, reach it through an SSH tunnel, or start it with --host"
+        )
+    return Channel(found.host, found.port, found.token if token is None else token, timeout)
+
+
+def stop_service(endpoint: str | os.PathLike[str] | None, timeout: float) -> None:
+    """Returns once the service has withdrawn its endpoint file and closed its connections."""
+    with contextlib.closing(open_channel(endpoint, None, timeout)) as channel:
+        channel.request({"op": "stop"})
+        with contextlib.suppress(Unavailable):
+            channel.request({"op": "names"})  # is answered only by the service's farewell
+
+
+class Client(Store):
+    """A connection to a service. Get one from `connect` or `spawn`."""
+
+    def __init__(self, channel: Channel, before_close: Callable[[], None] | None = None) -> None:
+        super().__init__(RemoteDriver(channel, before_close))
+
+
+class RemoteDriver:
+    """Forwards each operation in one round trip. Arrays are rounded here, which halves what a float32 caller sends."""
+
+    def __init__(self, channel: Channel, before_close: Callable[[], None] | None) -> None:
+        self._channel, self._before_close = channel, before_close
+        self._dtypes: dict[int, str] = {}
+
+    def _call(self, op: str, **fields: Any) -> dict[str, Any]:
+        return self._channel.request({"op": op, **fields}).header
+
+    def _rounded(self, sequence: int, k: Tensor, v: Tensor) -> list[np.ndarray]:
+        dtype = self._dtypes[sequence]
+        return [host_tokens("k", k, dtype), host_tokens("v", v, dtype)]
+
+    def create(self, geometry: Geometry, name: str | None) -> int:
+        sequence = self._call("create", geometry=geometry.as_dict(), name=name)["sequence"]
+        self._dtypes[sequence] = geometry.dtype
+        return sequence
+
+    def open(self, name: str) -> tuple[int, Geometry]:
+        reply = self._call("open", name=name)
+        sequence, geometry = reply["sequence"], Geometry.from_dict(reply["geometry"])
+        self._dtypes[sequence] = geometry.dtype
+        return sequence, geometry
+
+    def names(self) -> list[str]:
+        return self._call("names")["names"]
+
+    def stats(self) -> dict[str, Any]:
+        return self._call("stats")["stats"]
+
+    def length(self, sequence: int, layer: int) -> int:
+        return self._call("length", sequences=[sequence], layer=layer)["length"]
+
+    def truncate(self, sequence: int, length: int) -> None:
+        self._call("truncate", sequences=[sequence], length=length)
+
+    def fork(self, sequence: int, length: int | None, name: str | None) -> int:
+        fork = self._call("fork", sequences=[sequence], length=length, name=name)["sequence"]
+        self._dtypes[fork] = self._dtypes[sequence]
+        return fork
+
+    def reserve(self, sequence: int, tokens: int) -> None:
+        self._call("reserve", sequences=[sequence], tokens=tokens)
+
+    def free(self, sequence: int) -> None:
+        self._call("free", sequences=[sequence])
+
+    def read(self, sequence: int, layer: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        header = {"op": "read", "sequences": [sequence], "layer": layer, "start": start, "stop": stop}
+        k, v = self._channel.request(header).arrays
+        return k, v
+
+    def append(self, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
+        header = {"op": "append", "sequences": [sequence], "layer": layer, "at": at}
+        self._channel.request(header, self._rounded(sequence, k, v))
+
+    def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
+        arrays, entries = [], []
+        for work in works:
+            arrays.append(host_queries(work.q))
+            if work.k is not None and work.v is not None:
+                arrays += self._rounded(work.sequence, work.k, work.v)
+            entries.append((work.layer, work.at, work.later))
+        op = "attend" if works[0].k is None else "decode"
+        header = {"op": op, "sequences": [work.sequence for work in works], "works": entries}
+        if options is not DEFAULTS:
+            header["options"] = {
+                key: value for key, value in options._asdict().items() if value != getattr(DEFAULTS, key)
+            }
+        results, like = self._channel.request(header, arrays).arrays, works[0].q.like
+        return from_host(like, results[0]), from_host(like, results[1], float32=True) if options.return_lse else None
+
+    def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
+        self._call("begin", sequences=sequences, layer=layer, tokens=tokens, at=at)
+
+    def fill(self, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:
+        self._channel.request({"op": "fill", "sequences": [sequence], "layer": layer}, self._rounded(sequence, k, v))
+
+    def end(self, sequences: list[int], layer: int, commit: bool) -> None:
+        self._call("end", sequences=sequences, layer=layer, commit=commit)
+
+    def close(self) -> None:
+        try:
+            if self._before_close:
+                self._before_close()
+        finally:
+            self._channel.close()

@@ -1,0 +1,199 @@
+"""Turns request frames into engine calls. Every rank runs this on the same frames, and so answers alike."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from ..api.driver import Work, check_batch, fits_one_step
+from ..api.geometry import Geometry
+from ..api.options import Options, parse_options
+from ..api.sequence import optional_count, optional_name, token_count
+from ..api.tensors import HostTensor
+from ..errors import InvalidRequest
+from .protocol import Frame, Header
+
+if TYPE_CHECKING:
+    from ..engine.core import Core
+
+
+def _list(header: Header, key: str, count: int) -> list[Any]:
+    values = header.get(key)
+    if type(values) is not list or len(values) != count:
+        raise InvalidRequest(f"{key} must be a list with one entry per sequence")
+    return values
+
+
+def _map(header: Header, key: str) -> dict[str, Any]:
+    values = header.get(key, {})
+    if type(values) is not dict:
+        raise InvalidRequest(f"{key} must be a map")
+    return values
+
+
+def _target(core: "Core", header: Header) -> tuple[int, int, Geometry]:
+    sequence = header["sequences"][0]
+    geometry = core.catalog.get(sequence).geometry
+    return sequence, geometry.check_layer(header.get("layer")), geometry
+
+
+def _check_chunk(tokens: int, geometry: Geometry) -> None:
+    if tokens > geometry.chunk_tokens:
+        raise InvalidRequest(f"one frame carries at most {geometry.chunk_tokens} tokens of this sequence, not {tokens}")
+
+
+def _tokens(geometry: Geometry, arrays: list[np.ndarray]) -> tuple[HostTensor, HostTensor]:
+    k, v = arrays
+    geometry.check_tokens(k.shape, v.shape)
+    _check_chunk(len(k), geometry)
+    return HostTensor(k, k), HostTensor(v, v)
+
+
+class Step(NamedTuple):
+    works: list[Work]
+    geometry: Geometry
+    options: Options
+
+
+def parse_step(core: "Core", frame: Frame) -> Step:
+    header, tensors = frame.header, iter([HostTensor(array, array) for array in frame.arrays])
+    sequences, appends = header["sequences"], header["op"] == "decode"
+    works, geometries = [], []
+    for sequence, entry in zip(sequences, _list(header, "works", len(sequences)), strict=True):
+        if type(entry) is not list or len(entry) != 3 or entry[2 if appends else 1] is not None:
+            raise InvalidRequest(
+                "each entry of works must be [layer, at, nil] to decode, or [layer, nil, later] to attend"
+            )
+        geometry = core.catalog.get(sequence).geometry
+        work = Work(sequence, geometry.check_layer(entry[0]), next(tensors))
+        if appends:
+            work.k, work.v, work.at = next(tensors), next(tensors), optional_count("at", entry[1])
+        else:
+            work.later = optional_count("later", entry[2])
+        work.check(geometry)
+        works.append(work)
+        geometries.append(geometry)
+    if len(works) > 1:
+        check_batch(sequences, geometries)
+        if len({work.q.like.dtype for work in works}) > 1:
+            raise InvalidRequest("the queries of one step must have one dtype")
+    if not fits_one_step(works, geometries[0]):
+        raise InvalidRequest("the step is empty, has unequal head counts, or is too large: send it in slices")
+    return Step(works, geometries[0], parse_options(_map(header, "options")))
+
+
+def _step(core: "Core", frame: Frame) -> Frame:
+    works, _, options = parse_step(core, frame)
+    out, lse = core.step(works, options)
+    return Frame({}, [out] if lse is None else [out, lse])
+
+
+def _create(core: "Core", frame: Frame) -> Frame:
+    fields = _map(frame.header, "geometry")
+    checks.known_keywords("geometry field", fields, Geometry.__dataclass_fields__)
+    return Frame({"sequence": core.create(Geometry.parse(**fields), optional_name(frame.header.get("name")))}, [])
+
+
+def _open(core: "Core", frame: Frame) -> Frame:
+    sequence, geometry = core.open(checks.name(frame.header.get("name")))
+    return Frame({"sequence": sequence, "geometry": geometry.as_dict()}, [])
+
+
+def _fork(core: "Core", frame: Frame) -> Frame:
+    length, name = optional_count("length", frame.header.get("length")), optional_name(frame.header.get("name"))
+    return Frame({"sequence": core.fork(frame.header["sequences"][0], length, name)}, [])
+
+
+def _length(core: "Core", frame: Frame) -> Frame:
+    return Frame({"length": core.length(*_target(core, frame.header)[:2])}, [])
+
+
+def _read(core: "Core", frame: Frame) -> Frame:
+    sequence, layer, geometry = _target(core, frame.header)
+    start, stop = (token_count(key, frame.header.get(key)) for key in ("start", "stop"))
+    _check_chunk(stop - start, geometry)
+    return Frame({}, list(core.read(sequence, layer, start, stop)))
+
+
+def _truncate(core: "Core", frame: Frame) -> None:
+    core.truncate(frame.header["sequences"][0], token_count("length", frame.header.get("length")))
+
+
+def _reserve(core: "Core", frame: Frame) -> None:
+    core.reserve(frame.header["sequences"][0], token_count("tokens", frame.header.get("tokens")))
+
+
+def _append(core: "Core", frame: Frame) -> None:
+    sequence, layer, geometry = _target(core, frame.header)
+    core.append(sequence, layer, *_tokens(geometry, frame.arrays), optional_count("at", frame.header.get("at")))
+
+
+def _begin(core: "Core", frame: Frame) -> None:
+    header, sequences = frame.header, frame.header["sequences"]
+    geometries = [core.catalog.get(sequence).geometry for sequence in sequences]
+    check_batch(sequences, geometries)
+    layers = [geometry.check_layer(header.get("layer")) for geometry in geometries]
+    tokens = [token_count("tokens", count) for count in _list(header, "tokens", len(sequences))]
+    core.begin(sequences, layers[0], tokens, [optional_count("at", at) for at in _list(header, "at", len(sequences))])
+
+
+def _fill(core: "Core", frame: Frame) -> None:
+    sequence, layer, geometry = _target(core, frame.header)
+    core.fill(sequence, layer, *_tokens(geometry, frame.arrays))
+
+
+def _end(core: "Core", frame: Frame) -> None:
+    core.end(frame.header["sequences"], frame.header["layer"], frame.header["commit"])
+
+
+class Command(NamedTuple):
+    run: Callable[["Core", Frame], Frame | None]
+    fields: tuple[str, ...] = ()
+    batched: bool = False  # may name more than one sequence
+    arrays: int = 0  # per sequence
+    writes: bool = False  # has to wait for another client's upload
+    collective: bool = True  # else rank 0 answers alone
+
+
+COMMANDS = {
+    "create": Command(_create, ("geometry", "name")),
+    "open": Command(_open, ("name",), collective=False),
+    "names": Command(lambda core, _: Frame({"names": core.names()}, []), collective=False),
+    "stats": Command(lambda core, _: Frame({"stats": core.stats()}, [])),
+    "length": Command(_length, ("sequences", "layer"), collective=False),
+    "read": Command(_read, ("sequences", "layer", "start", "stop")),
+    "fork": Command(_fork, ("sequences", "length", "name")),
+    "truncate": Command(_truncate, ("sequences", "length"), writes=True),
+    "reserve": Command(_reserve, ("sequences", "tokens"), writes=True),
+    "free": Command(lambda core, frame: core.free(frame.header["sequences"][0]), ("sequences",), writes=True),
+    "append": Command(_append, ("sequences", "layer", "at"), arrays=2, writes=True),
+    "attend": Command(_step, ("sequences", "works", "options"), batched=True, arrays=1),
+    "decode": Command(_step, ("sequences", "works", "options"), batched=True, arrays=3, writes=True),
+    "begin": Command(_begin, ("sequences", "layer", "tokens", "at"), batched=True, writes=True),
+    "fill": Command(_fill, ("sequences", "layer"), arrays=2),
+    "end": Command(_end, ("sequences", "layer", "commit"), batched=True),
+    "stop": Command(lambda core, frame: None),
+}
+
+
+def command_for(frame: Frame) -> Command:
+    """Checks what all requests have in common."""
+    header = frame.header
+    command = COMMANDS[checks.choice("op", header.get("op"), COMMANDS)]
+    checks.known_keywords("field", header, ("op", *command.fields))
+    sequences = header.get("sequences", [])
+    if "sequences" in command.fields and not (
+        type(sequences) is list
+        and (len(sequences) == 1 or (command.batched and sequences))
+        and all(type(sequence) is int for sequence in sequences)
+    ):
+        raise InvalidRequest(f"sequences must list {'one or more sequences' if command.batched else 'one sequence'}")
+    if len(frame.arrays) != command.arrays * len(sequences):
+        raise InvalidRequest(f"{header['op']} takes {command.arrays} arrays per sequence")
+    return command
+
+
+def execute(core: "Core", frame: Frame) -> Frame:
+    """Runs a frame that has passed `command_for`."""
+    return COMMANDS[frame.header["op"]].run(core, frame) or Frame({}, [])

@@ -1,0 +1,94 @@
+"""The file through which clients find a service."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import socket
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .. import checks
+from ..errors import Error, InvalidRequest, Unavailable
+from .channel import Channel
+
+DEFAULT_FILE = "treedecode-endpoint.json"
+TOUCH_SECONDS = 10  # a service touches its file this often, so that other nodes can tell that it lives
+STALE_SECONDS = 60
+PROBE_SECONDS = 2
+
+
+def default_endpoint() -> str:
+    return os.environ.get("TREEDECODE_ENDPOINT") or DEFAULT_FILE
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+    node: str
+    token: str = field(repr=False)
+
+    @classmethod
+    def read(cls, path: Path) -> "Endpoint":
+        try:
+            content = json.loads(path.read_bytes())
+            host, node, token = (checks.name(content[key]) for key in ("host", "node", "token"))
+            return cls(host, checks.integer("port", content["port"], 1, 65535), node, token)
+        except OSError as error:
+            raise Unavailable(
+                f"cannot read the endpoint file {path} ({error.strerror}): start the service with "
+                "`mpirun -n N python -m treedecode.serve`, or name its endpoint file"
+            ) from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise InvalidRequest(f"{path} is not an endpoint file: JSON with host, port, node and token") from error
+
+    @property
+    def out_of_reach(self) -> bool:
+        """Whether the service listens only on the loopback of another node."""
+        try:
+            loopback = ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            loopback = self.host == "localhost"
+        return loopback and self.node != socket.gethostname()
+
+    def publish(self, path: Path) -> None:
+        clear_stale(path)
+        try:
+            with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".treedecode-") as file:  # mode 0600
+                json.dump(asdict(self), file)
+                file.flush()
+                os.link(file.name, path)  # unlike a rename, this fails if another service was quicker
+        except OSError as error:
+            raise Unavailable(f"cannot write the endpoint file {path} ({error.strerror}): choose another") from error
+
+    def withdraw(self, path: Path) -> None:
+        with contextlib.suppress(Error, OSError):
+            if Endpoint.read(path) == self:
+                path.unlink()
+
+
+def clear_stale(path: Path) -> None:
+    """Removes a dead service's endpoint file, and refuses to touch any other file."""
+    if not path.exists():
+        return
+    if path.stat().st_size and _lives(Endpoint.read(path), path):
+        raise Unavailable(
+            f"{path} belongs to a running service: end it with `treedecode stop`, or choose another --endpoint-file"
+        )
+    try:
+        path.unlink()
+    except OSError as error:
+        raise Unavailable(f"cannot replace the endpoint file {path} ({error.strerror}): choose another") from error
+
+
+def _lives(endpoint: Endpoint, path: Path) -> bool:
+    if endpoint.node != socket.gethostname():
+        return time.time() - path.stat().st_mtime < STALE_SECONDS
+    try:
+        Channel(endpoint.host, endpoint.port, endpoint.token, PROBE_SECONDS).close()
+    except Error as error:
+        return isinstance(error.__cause__, TimeoutError)  # busy, not gone
+    return True

@@ -1,0 +1,161 @@
+"""Frames: a fixed prefix, a msgpack header, and raw array bytes. docs/protocol.md is the specification."""
+
+import math
+import socket
+import struct
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from .. import errors
+from ..kernels import abi
+
+VERSION = 1
+MAGIC = b"TREE"
+PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, payload bytes
+ALIGNMENT = 16
+MAX_HELLO_BYTES = 1 << 10
+MAX_FRAME_BYTES = abi.STAGING_BYTES
+SMALL_BYTES = 1 << 16  # below this, copying is cheaper than another system call
+
+WIRE_DTYPES = {name: abi.NUMPY_DTYPES[name] for name in ("float32", "float16", "bfloat16")}
+WIRE_NAMES = {dtype: name for name, dtype in WIRE_DTYPES.items()}
+ERRORS = {
+    error.__name__: error
+    for error in (
+        errors.InvalidRequest,
+        errors.NotFound,
+        errors.AlreadyExists,
+        errors.CacheFull,
+        errors.Unauthorized,
+        errors.Unavailable,
+    )
+}
+
+Header = dict[str, Any]
+Part = bytes | memoryview
+
+
+class ProtocolError(Exception):
+    """The bytes are no frame, so the connection cannot go on."""
+
+
+class Frame(NamedTuple):
+    header: Header
+    arrays: list[np.ndarray]
+
+
+def _aligned(size: int) -> int:
+    return (size + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def encode(header: Header, arrays: list[np.ndarray]) -> list[Part]:
+    """The frame's bytes, in one part if it is small."""
+    parts: list[Any] = [b"", b"", b""]
+    payload_bytes = 0
+    for array in arrays:
+        size = array.nbytes
+        parts.append(array.tobytes() if size < SMALL_BYTES else np.ascontiguousarray(array).view(np.uint8).ravel().data)
+        if size % ALIGNMENT:
+            parts.append(bytes(-size % ALIGNMENT))
+        payload_bytes += _aligned(size)
+    if arrays:
+        header = {**header, "arrays": [(WIRE_NAMES[array.dtype], array.shape) for array in arrays]}
+    packed = msgpack.packb(header)
+    parts[:3] = PREFIX.pack(MAGIC, len(packed), payload_bytes), packed, bytes(-len(packed) % ALIGNMENT)
+    return [b"".join(parts)] if payload_bytes < 4 * SMALL_BYTES else [b"".join(parts[:3]), *parts[3:]]
+
+
+def frame_size(prefix: Any, limit: int = MAX_FRAME_BYTES) -> int:
+    magic, header_bytes, payload_bytes = PREFIX.unpack_from(prefix)
+    if magic != MAGIC:
+        raise ProtocolError("the bytes are not a treedecode frame")
+    size = PREFIX.size + _aligned(header_bytes) + payload_bytes
+    if size > limit:
+        raise ProtocolError(f"a frame of {size} bytes is above the limit of {limit}")
+    return size
+
+
+def decode(buffer: memoryview) -> Frame:
+    """`buffer` is one whole frame, and the arrays are views of it."""
+    header_bytes = PREFIX.unpack_from(buffer)[1]
+    try:
+        header = msgpack.unpackb(buffer[PREFIX.size : PREFIX.size + header_bytes])
+        if type(header) is not dict:
+            raise TypeError("it is not a map")
+        offset, arrays = PREFIX.size + _aligned(header_bytes), []
+        for name, shape in header.pop("arrays", ()):
+            dtype = WIRE_DTYPES[name]
+            if not 0 < len(shape) <= 3 or min(shape) < 0 or math.prod(shape) > len(buffer):
+                raise ValueError("an array's shape is out of range")
+            arrays.append(np.ndarray(shape, dtype, buffer, offset))
+            offset += _aligned(arrays[-1].nbytes)
+    except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"the frame's header is malformed ({type(error).__name__}: {str(error)[:80]!r})") from error
+    if offset != len(buffer):
+        raise ProtocolError("the frame's arrays do not add up to its payload")
+    return Frame(header, arrays)
+
+
+class FrameReader:
+    """Assembles frames from a non-blocking socket. A small frame takes one system call."""
+
+    def __init__(self, connection: socket.socket, limit: int) -> None:
+        self._socket, self.limit = connection, limit
+        self._inbox, self._held = memoryview(bytearray(SMALL_BYTES)), 0
+        self._frame: memoryview | None = None
+        self._filled = 0
+
+    def receive(self) -> list[Frame]:
+        """Reads once, and returns the frames that are then complete. Raises `EOFError` when the peer has closed."""
+        if self._frame is not None:
+            self._filled += self._read_into(self._frame[self._filled :])
+            if self._filled < len(self._frame):
+                return []
+            frame, self._frame = self._frame, None
+            return [decode(frame)]
+
+        self._held += self._read_into(self._inbox[self._held : min(self.limit, SMALL_BYTES)])
+        frames, start = [], 0
+        while self._held - start >= PREFIX.size:
+            size = frame_size(self._inbox[start:], self.limit)
+            if size > self._held - start:
+                self._frame, self._filled = np.empty(size, np.uint8).data, self._held - start
+                self._frame[: self._filled] = self._inbox[start : self._held]
+                start = self._held
+            else:
+                frames.append(decode(memoryview(bytearray(self._inbox[start : start + size]))))
+                start += size
+        self._held -= start
+        if self._held:
+            self._inbox[: self._held] = self._inbox[start : start + self._held]
+        return frames
+
+    def _read_into(self, buffer: memoryview) -> int:
+        try:
+            count = self._socket.recv_into(buffer)
+        except BlockingIOError:
+            return 0
+        if not count:
+            raise EOFError("the connection was closed")
+        return count
+
+
+def send_some(connection: socket.socket, parts: list[Part]) -> None:
+    """Sends what a non-blocking socket takes, and removes that from `parts`."""
+    while parts:
+        try:
+            sent = connection.send(parts[0])
+        except BlockingIOError:
+            return
+        if sent < len(parts[0]):
+            parts[0] = memoryview(parts[0])[sent:]
+            return
+        del parts[0]
+
+
+def tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setblocking(False)

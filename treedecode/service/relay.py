@@ -1,0 +1,60 @@
+"""Carries rank 0's requests, in order, to every other rank: over MPI to node leaders, then through shared memory."""
+
+import math
+
+import numpy as np
+
+from ..combine.shared_memory import COUNTER_BYTES, share
+from ..combine.topology import Topology, timed_out, wait
+from ..kernels.cpu import library
+from . import protocol
+from .protocol import Frame
+
+LEADER_NAP_SECONDS = 0.01  # MPI has no wait that sleeps, so an idle leader polls, at most this rarely
+
+
+class Relay:
+    def __init__(self, topology: Topology) -> None:
+        self._topology, self._native = topology, library()
+        counters_bytes = (2 + topology.node.size) * COUNTER_BYTES
+        self._memory = share(topology, counters_bytes + protocol.MAX_FRAME_BYTES)
+        self._buffer = self._memory[counters_bytes:]
+        self._view = self._buffer.data
+        base = self._memory.ctypes.data
+        self._never_failed, self._posted, *self._done = range(base, base + counters_bytes, COUNTER_BYTES)
+        self._count = 0
+        self._leaders = topology.leaders if topology.nodes > 1 else None
+
+    def send(self, frame: Frame) -> None:
+        """Rank 0 only."""
+        self._await_readers()
+        size = 0
+        for part in protocol.encode(*frame):
+            self._view[size : size + len(part)] = part
+            size += len(part)
+        self._spread(self._topology.timeout)
+
+    def receive(self) -> Frame:
+        """Sleeps until the next request. Its arrays stay valid until the following call."""
+        if self._topology.node.rank == 0:
+            self._await_readers()
+            self._spread(math.inf)
+        else:
+            self._native.td_signal(self._done[self._topology.node.rank], self._count)
+            self._count += 1
+            self._native.td_await(self._posted, self._count, self._never_failed, math.inf)
+        return protocol.decode(self._view[: protocol.frame_size(self._view)])
+
+    def _await_readers(self) -> None:
+        for done in self._done[1:]:
+            if self._native.td_await(done, self._count, self._never_failed, self._topology.timeout):
+                raise timed_out(self._topology.timeout)
+
+    def _spread(self, patience: float) -> None:
+        if self._leaders:
+            prefix: np.ndarray = self._buffer[: protocol.PREFIX.size]
+            wait([self._leaders.Ibcast(prefix)], patience, LEADER_NAP_SECONDS)
+            rest = self._buffer[len(prefix) : protocol.frame_size(self._view)]
+            wait([self._leaders.Ibcast(rest)], self._topology.timeout)
+        self._count += 1
+        self._native.td_signal(self._posted, self._count)

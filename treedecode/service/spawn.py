@@ -1,0 +1,94 @@
+"""A service that lives as long as its client."""
+
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+from .. import checks
+from ..errors import Error, Unavailable
+from ..settings import FLAG_NAMES, Settings
+from . import launcher
+from .client import Client, open_channel, stop_service
+from .endpoint import clear_stale
+
+log = logging.getLogger(__name__)
+ADDRESS_FLAGS = ("host", "port", "endpoint_file")
+START_SECONDS = 300
+STOP_SECONDS = 20
+TIMEOUT_SECONDS = 60
+
+
+def spawn(ranks: int = 2, **flags: Any) -> Client:
+    """Starts the service on this machine under `mpirun`, and returns its client. Closing that stops the service.
+
+    `flags` are the service's, as in `cache_size="1GiB"`.
+    """
+    ranks = checks.integer("ranks", ranks, 1, 4096)
+    checks.known_keywords("flag", flags, [*FLAG_NAMES, *ADDRESS_FLAGS])
+    Settings.parse({name: value for name, value in flags.items() if name not in ADDRESS_FLAGS})
+    service = Service(ranks, {name: value for name, value in flags.items() if value is not None})
+    try:
+        service.wait_until_ready()
+        return Client(open_channel(service.endpoint_file, None, TIMEOUT_SECONDS), service.stop)
+    except BaseException:
+        service.stop()
+        raise
+
+
+class Service:
+    """The `mpirun` of a service. It is stopped by `stop`, or at the latest when this process ends."""
+
+    def __init__(self, ranks: int, flags: dict[str, Any]) -> None:
+        command = launcher.mpirun(ranks, "-m", "treedecode.serve", f"--owner-pid={os.getpid()}")
+        if "endpoint_file" in flags:
+            clear_stale(Path(flags["endpoint_file"]))  # or it would be taken for the new service's
+        directory = Path(tempfile.mkdtemp(prefix="treedecode-"))
+        flags = {"endpoint_file": directory / "endpoint.json"} | flags
+        self.endpoint_file, self._log = Path(flags["endpoint_file"]).absolute(), directory / "service.log"
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        with self._log.open("wb") as output:
+            # In a session of its own, so that Ctrl-C reaches the caller alone.
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=launcher.environment(),
+                start_new_session=True,
+            )
+        self.stop = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not self.endpoint_file.exists():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise Unavailable(f"the service did not start. Its log ends:\n{self.log()[-3000:].strip()}")
+            time.sleep(0.01)
+        for line in self.log().splitlines():
+            if " WARNING " in line:
+                log.warning("%s", line)
+
+
+def _stop(process: subprocess.Popen[bytes], endpoint_file: Path, directory: Path, owner: int) -> None:
+    if os.getpid() != owner:  # a forked child is exiting
+        return
+    try:
+        if process.poll() is None:  # else the file may by now be another service's
+            stop_service(endpoint_file, STOP_SECONDS)
+    except Error:
+        process.terminate()
+    try:
+        process.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    shutil.rmtree(directory, ignore_errors=True)

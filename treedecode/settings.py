@@ -1,0 +1,50 @@
+"""The flags that `Engine`, `spawn` and the service share."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from . import checks
+from .errors import InvalidRequest
+from .kernels.abi import BLOCK_BYTES
+from .sizes import format_size, parse_size
+
+DEVICES = ("auto", "cpu", "cuda")
+COMBINES = ("auto", "peer", "host")
+CPU_KERNELS = ("portable", "avx2", "avx512")
+KERNELS = ("auto", *CPU_KERNELS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "auto"
+    cache_size: int | None = None
+    threads: int | None = None
+    ranks_per_node: int | None = None
+    combine: str = "auto"
+    kernel: str = "auto"
+    rank_timeout: float = 300.0
+
+    @classmethod
+    def parse(cls, flags: dict[str, Any]) -> "Settings":
+        """Checks flags as a caller gave them; None stands for the default."""
+        checks.known_keywords("flag", flags, FLAG_NAMES)
+        return cls(**{name: PARSERS[name](value) for name, value in flags.items() if value is not None})
+
+
+def _cache_size(value: Any) -> int:
+    size = parse_size("cache_size", value)
+    if size < BLOCK_BYTES:
+        raise InvalidRequest(f"cache_size must be at least {format_size(BLOCK_BYTES)}, not {checks.shown(value)}")
+    return size
+
+
+FLAG_NAMES = [field.name for field in fields(Settings)]
+PARSERS: dict[str, Any] = {
+    "device": lambda value: checks.choice("device", value, DEVICES),
+    "cache_size": _cache_size,
+    "threads": lambda value: checks.integer("threads", value, 1, 1024),
+    "ranks_per_node": lambda value: checks.integer("ranks_per_node", value, 1, 1 << 20),
+    "combine": lambda value: checks.choice("combine", value, COMBINES),
+    "kernel": lambda value: checks.choice("kernel", value, KERNELS),
+    "rank_timeout": lambda value: checks.seconds("rank_timeout", value),
+}
