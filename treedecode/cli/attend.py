@@ -4,7 +4,7 @@ import os
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import safetensors
@@ -35,7 +35,9 @@ def attend(
     arrays = _load(file)
     q, k, v = _operands(file, arrays)
     scale = arrays.get("scale")
-    options = {"causal": causal, "scale": scale.reshape(()) if scale is not None and scale.size == 1 else scale}
+    if scale is not None and scale.size == 1:
+        scale = scale.reshape(())
+    options: dict[str, Any] = {"causal": causal, "scale": scale}
     parse_options(options)
     geometry = Geometry.parse(k.shape[1], k.shape[2], _cache_dtype(k, v), value_dim=v.shape[2])
     geometry.check_tokens(k.shape, v.shape)
@@ -65,7 +67,10 @@ def _load(file: Path) -> dict[str, np.ndarray]:
     if suffix not in (".npz", ".safetensors"):
         raise InvalidRequest(f"{file} must be an .npz or a .safetensors file")
     try:
-        return dict(np.lib.npyio.NpzFile(file)) if suffix == ".npz" else safetensors.numpy.load_file(file)
+        if suffix == ".safetensors":
+            return safetensors.numpy.load_file(file)
+        with file.open("rb") as stream:
+            return dict(np.lib.npyio.NpzFile(stream))
     except (*READ_ERRORS, safetensors.SafetensorError) as error:
         raise InvalidRequest(f"cannot read {file}: {error}") from error
 

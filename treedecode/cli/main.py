@@ -14,6 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, attend, status, stop):
-    app.command()(reporting_errors(command))
+app.command()(reporting_errors(demo))
+app.command()(reporting_errors(attend))
+app.command()(reporting_errors(status))
+app.command()(reporting_errors(stop))
 app.add_typer(bench, name="bench")

@@ -102,11 +102,8 @@ def work_fields(placed: list[Placed], describe: Describe) -> tuple[list[tuple[in
     works, tokens = [], 0
     for work, shard, length, live in placed:
         queries, q_heads, _ = work.q.shape
-        if work.k is None:
-            new, new_tokens = abi.NO_ARRAY * 2, 0
-        else:
-            new, new_tokens = describe(work.k) + describe(work.v), work.k.shape[0]
-        counts = queries, new_tokens, work.later or 0, tokens * q_heads
+        new = abi.NO_ARRAY * 2 if work.k is None else describe(work.k) + describe(work.v)
+        counts = queries, 0 if work.k is None else work.k.shape[0], work.later or 0, tokens * q_heads
         works.append((*shard.fields(length), live, *describe(work.q), *new, *counts))
         tokens += queries
     return works, tokens

@@ -21,7 +21,8 @@ from ..kernels.abi import BLOCK_BYTES
 from .backend import Backend, LiveShards, Placed
 from .catalog import Catalog, Record
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def operation(
@@ -188,9 +189,8 @@ class Core:
         shard.length += k.shape[0]
 
     def _take_tokens(self, shard: Shard, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return self.backend.take_tokens("k", k, shard.layout.dtype), self.backend.take_tokens(
-            "v", v, shard.layout.dtype
-        )
+        dtype = shard.layout.dtype
+        return self.backend.take_tokens("k", k, dtype), self.backend.take_tokens("v", v, dtype)
 
     @operation
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:

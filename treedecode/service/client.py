@@ -137,7 +137,7 @@ class RemoteDriver:
                 arrays += self._rounded(work.sequence, work.k, work.v)
             entries.append((work.layer, work.at, work.later))
         op = "attend" if works[0].k is None else "decode"
-        header = {"op": op, "sequences": [work.sequence for work in works], "works": entries}
+        header: dict[str, Any] = {"op": op, "sequences": [work.sequence for work in works], "works": entries}
         if options is not DEFAULTS:
             header["options"] = {
                 key: value for key, value in options._asdict().items() if value != getattr(DEFAULTS, key)

@@ -62,7 +62,10 @@ class Service:
                 env=launcher.environment(),
                 start_new_session=True,
             )
-        self.stop = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
+        self._finalizer = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
+
+    def stop(self) -> None:
+        self._finalizer()
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")

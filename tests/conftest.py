@@ -1,0 +1,95 @@
+"""The stores that tests/store runs against: `Engine` and `Client`, on every device and instruction set present."""
+
+import hypothesis
+import numpy as np
+import pytest
+from support import HAS_GPU
+
+import treedecode
+from treedecode.kernels.cpu.attend import supported_instruction_sets
+
+# Under mpirun every rank must draw the same examples.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+COMMON_FLAGS = {"cache_size": "256MiB", "rank_timeout": 120}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ranks-per-node", type=int, help="under mpirun: emulate nodes of this size")
+    parser.addoption("--combine", default="auto", help="under mpirun: how GPU ranks merge")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def way(name, ranks, *marks, **flags):
+    """`ranks` is a count to spawn, None for an engine in this process, or "world" for one under mpirun."""
+    marks += (pytest.mark.gpu,) if flags["device"] == "cuda" else ()
+    return pytest.param((ranks, flags), id=name, marks=marks)
+
+
+WAYS_IN = [
+    *(way(f"engine-{name}", None, device="cpu", kernel=name) for name in supported_instruction_sets()),
+    way("client-cpu-1", 1, device="cpu", threads=3),
+    way("client-cpu-3", 3, device="cpu", ranks_per_node=2),
+    way("client-cpu-4", 4, device="cpu"),
+    way("world-cpu", "world", pytest.mark.mpi, device="cpu"),
+    way("engine-cuda", None, device="cuda"),
+    way("engine-cuda-portable", None, device="cuda", kernel="portable"),
+    way("client-cuda-1", 1, device="cuda"),
+    way("client-cuda-3", 3, device="cuda", ranks_per_node=2, combine="peer"),
+    way("client-cuda-4", 4, device="cuda", combine="host"),
+    way("world-cuda", "world", pytest.mark.mpi, device="cuda"),
+]
+
+
+@pytest.fixture(scope="session")
+def world_flags(pytestconfig):
+    """The flags of an engine under mpirun, on a given device."""
+    nodes, combine = pytestconfig.getoption("--ranks-per-node"), pytestconfig.getoption("--combine")
+    return lambda device: (
+        COMMON_FLAGS | {"device": device, "ranks_per_node": nodes, "combine": combine if device == "cuda" else None}
+    )
+
+
+@pytest.fixture(scope="session", params=WAYS_IN)
+def shared_store(request, world_flags):
+    ranks, flags = request.param
+    flags = world_flags(flags["device"]) if ranks == "world" else COMMON_FLAGS | flags
+    with treedecode.spawn(ranks, **flags) if isinstance(ranks, int) else treedecode.Engine(**flags) as store:
+        yield store
+
+
+@pytest.fixture
+def store(shared_store, monkeypatch):
+    """Frees what the test created, and then checks that no memory is left in use."""
+    made = []
+
+    def remembering(method):
+        def call(*arguments, **keywords):
+            made.append(method(*arguments, **keywords))
+            return made[-1]
+
+        return call
+
+    monkeypatch.setattr(treedecode.Store, "create", remembering(treedecode.Store.create))
+    monkeypatch.setattr(treedecode.Sequence, "fork", remembering(treedecode.Sequence.fork))
+    yield shared_store
+    for seq in made:
+        try:
+            seq.free()
+        except (treedecode.NotFound, treedecode.Unavailable):
+            continue
+    stats = shared_store.stats()
+    assert stats["sequences"] == 0
+    assert not any(rank["used_bytes"] for rank in stats["ranks"])
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

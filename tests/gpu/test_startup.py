@@ -1,0 +1,48 @@
+"""What GPU ranks settle when they start."""
+
+import pytest
+from support import assert_exact, refused, step_for
+
+import treedecode
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_works(store, rng):
+    seq = store.create(kv_heads=2, head_dim=64, dtype="float16")
+    q, k, v = step_for(rng, seq, 4, 300)
+    assert_exact(seq, q, seq.decode(q, k, v))
+
+
+def test_a_cold_kernel_cache_that_cannot_be_written(rng, monkeypatch, caplog):
+    for variable in ("HOME", "XDG_CACHE_HOME", "TREEDECODE_KERNEL_CACHE"):
+        monkeypatch.setenv(variable, "/dev/null/home")
+    with treedecode.spawn(4, device="cuda", cache_size="64MiB") as store:
+        assert_works(store, rng)
+    assert "set TREEDECODE_KERNEL_CACHE" in caplog.text
+
+
+def test_the_combine_path_is_chosen_by_trial(rng):
+    with treedecode.spawn(2, device="cuda", cache_size="64MiB") as store:
+        assert "us through peer memory" in store.stats()["combine_reason"]
+        assert_works(store, rng)
+
+
+def test_without_peer_access(rng, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from cupy.cuda import runtime\n"
+        "def refuse(handle): raise runtime.CUDARuntimeError(217)\n"
+        "runtime.ipcOpenMemHandle = refuse\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with treedecode.spawn(2, device="cuda", cache_size="64MiB") as store:
+        assert store.stats()["combine"] == "host"
+        assert "no peer access" in store.stats()["combine_reason"]
+        assert_works(store, rng)
+    with refused(treedecode.Unavailable, naming="combine=peer cannot work"):
+        treedecode.spawn(2, device="cuda", cache_size="64MiB", combine="peer")
+
+
+def test_a_cache_larger_than_the_gpu():
+    with refused(treedecode.Unavailable, naming="lower cache_size"):
+        treedecode.Engine(device="cuda", cache_size="4TB")

@@ -1,0 +1,17 @@
+import pytest
+from support import service
+
+import treedecode
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    """Of a service of three ranks on two nodes."""
+    with service(tmp_path_factory.mktemp("service"), 3, "--ranks-per-node=2") as (_, endpoint):
+        yield endpoint
+
+
+@pytest.fixture
+def client(endpoint):
+    with treedecode.connect(endpoint) as client:
+        yield client

@@ -1,0 +1,139 @@
+"""Speaks version 1 of docs/protocol.md byte by byte, with none of the package's own encoding."""
+
+import json
+import socket
+import struct
+
+import msgpack
+import numpy as np
+import pytest
+from support import eventually, used_bytes
+
+GEOMETRY = {"kv_heads": 1, "head_dim": 1, "dtype": "float32"}
+TOKEN = np.ones((1, 1, 1), np.float32)
+
+
+def padded(data):
+    return data + bytes(-len(data) % 16)
+
+
+def frame(header, *arrays):
+    described = {"arrays": [["float32", array.shape] for array in arrays]} if arrays else {}
+    packed, payload = msgpack.packb(header | described), b"".join(padded(array.tobytes()) for array in arrays)
+    return struct.pack("<4sIQ", b"TREE", len(packed), len(payload)) + padded(packed) + payload
+
+
+class Wire:
+    def __init__(self, endpoint):
+        found = json.loads(endpoint.read_text())
+        self.socket = socket.create_connection((found["host"], found["port"]), 30)
+        self.stream = self.socket.makefile("rb")
+        self.hello = {"op": "hello", "version": 1, "token": found["token"]}
+
+    def reply(self):
+        magic, header_bytes, payload_bytes = struct.unpack("<4sIQ", self.stream.read(16))
+        assert magic == b"TREE"
+        header = msgpack.unpackb(self.stream.read(header_bytes + -header_bytes % 16)[:header_bytes])
+        self.payload = self.stream.read(payload_bytes)
+        return self.reply() if "working" in header else header
+
+    def call(self, header, *arrays):
+        self.socket.sendall(frame(header, *arrays))
+        return self.reply()
+
+    def create(self, name=None):
+        assert self.call(self.hello) == {"version": 1}
+        return [self.call({"op": "create", "geometry": GEOMETRY, "name": name})["sequence"]]
+
+    def close(self):
+        self.stream.close()
+        self.socket.close()
+
+
+@pytest.fixture
+def wire(endpoint):
+    wire = Wire(endpoint)
+    yield wire
+    wire.close()
+
+
+def test_a_session(wire):
+    sequences = wire.create()
+    assert wire.call({"op": "append", "sequences": sequences, "layer": 0}, 0 * TOKEN, TOKEN) == {}
+    step = {"op": "decode", "sequences": sequences, "works": [[0, 1, None]], "options": {"return_lse": True}}
+    reply = wire.call(step, TOKEN, 0 * TOKEN, 3 * TOKEN)
+    assert reply == {"arrays": [["float32", [1, 1, 1]], ["float32", [1, 1]]]}
+    assert np.frombuffer(wire.payload, np.float32)[::4] == pytest.approx([2, np.log(2)])
+    assert wire.call({"op": "length", "sequences": sequences, "layer": 0}) == {"length": 2}
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "cause"),
+    [
+        ({"token": "wrong"}, "Unauthorized", "token is wrong"),
+        ({"op": "names"}, "Unauthorized", "begin with a hello"),
+        ({"version": 99}, "InvalidRequest", "version 1, not 99"),
+    ],
+)
+def test_a_bad_hello_ends_the_connection(wire, change, error, cause):
+    reply = wire.call(wire.hello | change)
+    assert reply["error"] == error
+    assert cause in reply["message"]
+    assert wire.stream.read() == b""
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"GET / HTTP/1.1\r\n", "not a treedecode frame"),
+        (struct.pack("<4sIQ", b"TREE", 0, 1 << 60), "above the limit"),
+        (struct.pack("<4sIQ", b"TREE", 1, 0) + padded(b"\xc1"), "malformed"),
+        (frame({"op": "names", "arrays": [["float32", [9]]]}), "malformed"),
+    ],
+)
+def test_bytes_that_are_no_frame(wire, client, data, cause):
+    wire.call(wire.hello)
+    wire.socket.sendall(data)
+    assert cause in wire.reply()["message"]
+    assert client.names() == []
+
+
+@pytest.mark.parametrize(
+    ("header", "arrays", "cause"),
+    [
+        ({"op": "rm"}, 0, "op must be one of"),
+        ({"op": "length", "layer": 0, "extra": 1}, 0, "unknown field 'extra'"),
+        ({"op": "length", "layer": [0]}, 0, "layer must be"),
+        ({"op": "append", "layer": 0}, 1, "takes 2 arrays"),
+        ({"op": "fill", "layer": 0}, 2, "needs an open upload"),
+        ({"op": "attend", "works": [[0]]}, 1, "each entry of works"),
+        ({"op": "attend", "works": [[0, None, 5]]}, 1, "later needs an open upload"),
+        ({"op": "attend", "works": [[0, None, None]], "options": {"x": 1}}, 1, "unknown option"),
+        ({"op": "free", "sequences": [-1]}, 0, "freed"),
+    ],
+)
+def test_a_bad_request_leaves_the_connection_usable(wire, header, arrays, cause):
+    sequences = wire.create()
+    assert cause in wire.call({"sequences": sequences} | header, *[TOKEN] * arrays)["message"]
+    assert wire.call({"op": "append", "sequences": sequences, "layer": 0}, TOKEN, TOKEN) == {}
+
+
+def test_unnamed_sequences_are_private(wire, endpoint):
+    sequences, other = wire.create(), Wire(endpoint)
+    other.create()
+    assert other.call({"op": "free", "sequences": sequences})["error"] == "NotFound"
+    other.close()
+
+
+def test_an_abandoned_upload_is_unseen_and_undone(wire, client):
+    target = {"sequences": wire.create("abandoned"), "layer": 0}
+    assert wire.call({"op": "begin", **target, "tokens": [1000], "at": [None]}) == {}
+    assert wire.call({"op": "fill", **target}, TOKEN, TOKEN) == {}
+    seq = client.open("abandoned")
+    assert seq.length() == 0
+    assert any(used_bytes(client))
+    wire.socket.sendall(frame({"op": "fill", **target}, TOKEN, TOKEN)[:-5])
+    wire.close()
+    eventually(lambda: not any(used_bytes(client)))
+    seq.append(TOKEN, TOKEN, at=0)
+    seq.free()

@@ -1,0 +1,188 @@
+"""Small inputs that other attention systems have got wrong, each with its worked-out answer.
+
+Tiny inputs stay on one rank and miss the tensor cores, so each also runs repeated over many pages, and padded to
+128 dims in both 16-bit types.
+"""
+
+from math import log
+
+import numpy as np
+import pytest
+from support import DTYPES, assert_exact, column, input_dtype, normal, refused, step_for, used_bytes
+
+import treedecode
+
+FORMS = [("float32", None, 1), ("float32", None, 333), ("float16", 128, 333), ("bfloat16", 128, 333)]
+
+
+class Form:
+    def __init__(self, store, dtype, dims, repeats):
+        self.store, self.dtype, self.dims, self.repeats = store, dtype, dims, repeats
+        # Worked-out answers assume that storing changes nothing; the float64 reference knows what was stored.
+        self.tolerance = 1e-5 if dtype == "float32" else 2e-2
+
+    def padded(self, array):
+        spare = max((self.dims or 0) - array.shape[2], 0)
+        return np.pad(array, [(0, 0), (0, 0), (0, spare)]).astype(input_dtype(self.dtype))
+
+    def stored(self, k, v):
+        k, v = (self.padded(array).repeat(self.repeats, axis=0) for array in (k, v))
+        seq = self.store.create(kv_heads=k.shape[1], head_dim=k.shape[2], dtype=self.dtype)
+        seq.append(k, v)
+        return seq
+
+    def flat(self, tokens):
+        return self.stored(column([0] * tokens), column(range(tokens)))
+
+    def attend(self, seq, q):
+        """Returns the output, and the lse as it would be without the repeats."""
+        out, lse = seq.attend(self.padded(q), scale=1, return_lse=True)
+        assert_exact(seq, self.padded(q), (out, lse), scale=1)
+        return out.astype(np.float64), lse - log(self.repeats)
+
+    def near(self, expected):
+        return pytest.approx(expected, rel=self.tolerance)
+
+
+@pytest.fixture(params=FORMS, ids=lambda form: "-".join(map(str, form)))
+def form(request, store):
+    return Form(store, *request.param)
+
+
+@pytest.mark.parametrize(
+    ("scores", "values", "expected", "expected_lse"),
+    [
+        pytest.param([1], [7], 7, 1, id="empty shards"),
+        pytest.param([], [], 0, -np.inf, id="no token at all"),
+        pytest.param([-60000, -60000], [1, 3], 2, -60000 + log(2), id="finite stand-in for minus infinity"),
+        pytest.param([0, 200], [1, 3], 3, 200, id="overflow in the merge"),
+        pytest.param([200, 0], [3, 1], 3, 200, id="overflow in the merge, reversed"),
+        pytest.param([log(2), log(8)], [0, 1], 0.8, log(10), id="log bases mixed"),
+    ],
+)
+def test_scores_and_values(form, scores, values, expected, expected_lse):
+    out, lse = form.attend(form.stored(column(scores), column(values)), column([1]))
+    assert out[0, 0, 0] == form.near(expected)
+    assert lse[0, 0] == form.near(expected_lse)
+
+
+def test_scores_are_not_held_in_16_bits(form):
+    seq = form.stored(np.full((2, 1, 128), 32.0), column([1, 3]) * np.ones(128))
+    assert form.attend(seq, np.full((1, 1, 128), 32.0))[0] == form.near(2)
+
+
+@pytest.mark.parametrize("dims", [1, 128])
+def test_partial_results_are_not_rounded(store, dims):
+    position = np.arange(4096)
+    v = column(np.where(position // 64 % 2, 256 + 2 * (position % 2), -256)) * np.ones(dims)
+    seq = store.create(kv_heads=1, head_dim=dims, dtype="bfloat16")
+    seq.append(np.zeros_like(v), v)
+    assert seq.attend(np.zeros((1, 1, dims), np.float32)) == pytest.approx(0.5, rel=1e-6)
+
+
+def test_causal_limit_is_global(form):
+    out, _ = form.attend(form.flat(6), column([0, 0, 0]))
+    if form.repeats == 1:
+        assert out[:, 0, 0] == form.near([1.5, 2, 2.5])
+
+
+def test_causal_limit_at_every_position_of_many_pages(store):
+    seq = store.create(kv_heads=1, head_dim=1, dtype="float32")
+    out = seq.decode(column([0] * 700), column([0] * 700), column(range(700)))
+    assert out.ravel() == pytest.approx(np.arange(700) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(("q_heads", "kv_heads"), [(28, 4), (40, 8), (71, 1)])
+def test_odd_head_groups(form, q_heads, kv_heads):
+    v = np.tile(np.arange(kv_heads, dtype=np.float32)[:, None], (2, 1, 1))
+    out, _ = form.attend(form.stored(np.ones_like(v), v), np.ones((1, q_heads, 1)))
+    assert out[0, :, 0] == form.near(np.arange(q_heads) // (q_heads // kv_heads))
+
+
+def test_heads_that_form_no_groups_are_refused(store):
+    with refused(naming="7 heads.*multiple of the 2"):
+        store.create(kv_heads=2, head_dim=1, dtype="float32").attend(np.ones((1, 7, 1)))
+
+
+@pytest.mark.parametrize("dims", [1, 72, 80, 96, 256])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_odd_head_sizes(store, dtype, dims):
+    form, last = Form(store, dtype, None, 333), np.eye(dims)[-1]
+    out, _ = form.attend(form.stored(column([0, log(3)]) * last, column([0, 4]) * last), column([1]) * last)
+    assert out[0, 0] == form.near(3 * last)
+
+
+@pytest.mark.parametrize(
+    "rearranged",
+    [
+        lambda x: np.ascontiguousarray(x.transpose(1, 2, 0)).transpose(2, 0, 1),
+        lambda x: np.ascontiguousarray(x[::-1, ::-1, ::-1])[::-1, ::-1, ::-1],
+        np.asfortranarray,
+        lambda x: x.repeat(2, axis=2)[:, :, ::2],
+    ],
+    ids=["transposed", "reversed", "fortran", "strided"],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_strides_are_not_assumed(store, rng, dtype, rearranged):
+    seq = store.create(kv_heads=2, head_dim=128, dtype=dtype, layers=2)
+    q, k, v = step_for(rng, seq, 4, 300)
+    seq.append(rearranged(k[:-3]), rearranged(v[:-3]), np.int64(1))
+    out = seq.decode(*(rearranged(x[-3:]) for x in (q, k, v)), layer=np.int64(1))
+    assert np.array_equal(seq.read(1), (k, v))
+    assert_exact(seq, q[-3:], out, layer=1)
+
+
+@pytest.mark.parametrize("dims", [1, 128])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_stale_memory_is_not_read(store, dtype, dims):
+    form = Form(store, dtype, dims, 1)
+    poison = np.full((1000, 1, dims), np.nan)
+    form.stored(poison, poison).free()
+    assert form.attend(form.flat(13), column([0]))[0][0, 0, 0] == form.near(6)
+    truncated = form.flat(13)
+    truncated.append(poison, poison)
+    truncated.truncate(13)
+    assert form.attend(truncated, column([0]))[0][0, 0, 0] == form.near(6)
+
+
+def test_a_full_cache_changes_nothing(store, rng):
+    seq = store.create(kv_heads=8, head_dim=128, dtype="float32")
+    q, k, v = step_for(rng, seq, 8, 300)
+    seq.append(k, v)
+    before, use = seq.attend(q[:1]), used_bytes(store)
+    flood = np.broadcast_to(np.float32(1), (1 << 20, 8, 128))
+    for call in (
+        lambda: seq.append(flood, flood),
+        lambda: seq.decode(q[:1], flood, flood),
+        lambda: seq.reserve(1 << 20),
+    ):
+        with refused(treedecode.CacheFull, naming="rank . needs .* cache_size"):
+            call()
+    assert (seq.length(), used_bytes(store)) == (300, use)
+    assert np.array_equal(seq.attend(q[:1]), before)
+
+
+def test_a_shared_prefix_is_not_overwritten(form):
+    parent = form.flat(10)
+    fork = parent.fork(6 * form.repeats)
+    fork.append(*(form.padded(column([x] * form.repeats)) for x in (0, 100)))
+    assert form.attend(fork, column([0]))[0][0, 0, 0] == form.near(16.428571)
+    assert form.attend(parent, column([0]))[0][0, 0, 0] == form.near(4.5)
+
+
+@pytest.mark.parametrize("tokens", [1, 3000])
+def test_overflow_is_refused(store, rng, tokens):
+    seq = store.create(kv_heads=8, head_dim=128, dtype="float16")
+    k, v = normal(rng, (2, tokens, 8, 128))
+    v[-1, -1, -1] = 1e6
+    with refused(naming="v holds .* overflows float16.*bfloat16"):
+        seq.append(k, v)
+    assert seq.length() == 0
+    assert not any(used_bytes(store))
+
+
+def test_an_append_of_128_mib(store):
+    seq = store.create(kv_heads=8, head_dim=128, dtype="float32")
+    v = np.broadcast_to(column(range(16384)), (16384, 8, 128))
+    seq.append(np.zeros_like(v), v)
+    assert seq.attend(np.zeros((1, 8, 128))) == pytest.approx(8191.5, rel=1e-5)

@@ -1,0 +1,68 @@
+"""Parts that can be checked without a store."""
+
+import struct
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import ROOT, refused, run
+
+import treedecode
+from treedecode import reference
+from treedecode.engine import resources
+from treedecode.kernels import abi
+from treedecode.sizes import parse_size
+
+
+def test_python_and_c_agree_on_the_abi(tmp_path):
+    structures = ("Array", "Shard", "Work", "Output", "Step", "Targets", "Peers")
+    constants = [name for name in vars(abi) if name.startswith(("PAGE_", "TILE_", "BLOCK_", "COMBINE_"))]
+    expected = {f"sizeof({name})": struct.calcsize(getattr(abi, name.upper())) for name in structures}
+    expected |= {name: getattr(abi, name) for name in (*constants, "STATE_TRAILER", "MAX_PEERS")}
+    expected |= {name.upper(): code for name, code in abi.DTYPE_CODES.items()}
+    claims = "".join(f'_Static_assert({name} == {value}, "{name}");\n' for name, value in expected.items())
+    (tmp_path / "abi.c").write_text('#include "abi.h"\n' + claims)
+    assert run(["cc", "-fsyntax-only", "-I", ROOT / "treedecode" / "kernels", tmp_path / "abi.c"]) == ""
+
+
+def test_the_reference_agrees_with_pytorch(rng):
+    torch = pytest.importorskip("torch")
+    q, k, v = rng.standard_normal((3, 6, 8)), rng.standard_normal((20, 2, 8)), rng.standard_normal((20, 2, 5))
+    by_head = (torch.from_numpy(array).transpose(0, 1) for array in (q, k, v))
+    visible = torch.ones(3, 20, dtype=torch.bool).tril(17)
+    expected = torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True)
+    np.testing.assert_allclose(reference.attention(q, k, v)[0], expected.transpose(0, 1), rtol=1e-12)
+
+
+def test_fp8_rounding_agrees_with_ml_dtypes(rng):
+    rows = (rng.choice([-1, 1], (64, 1, 256)) * 2 ** rng.uniform(-12, 8.8, (64, 1, 256))).astype(np.float32)
+    rows[:, :, 0] = 448  # makes the scale 1
+    with treedecode.Engine(device="cpu") as engine:
+        seq = engine.create(kv_heads=1, head_dim=256, dtype=ml_dtypes.float8_e4m3fn)
+        seq.append(rows, rows)
+        assert np.array_equal(seq.read()[0], rows.astype(ml_dtypes.float8_e4m3fn).astype(np.float32))
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(1, 0), (4, 3)])
+def test_the_gpu_of_the_fourth_rank_of_a_node(visible, expected):
+    assert resources.choose_gpu(3, visible) == expected
+
+
+@pytest.mark.parametrize(
+    ("everyones", "quota", "expected"),
+    [
+        ([[0]], None, 1),
+        ([[0, 1], [2, 3]], None, 2),
+        ([[*range(6)]] * 3, None, 2),
+        ([[0]] * 4, None, 1),
+        ([[*range(64)]], 4.0, 4),
+    ],
+)
+def test_threads_fit_the_cores(everyones, quota, expected):
+    assert resources.share_of_cores(everyones[0], everyones, quota) == expected
+
+
+def test_sizes():
+    assert [parse_size("size", text) for text in ("512MiB", "60GB", "1.5 kib", 7)] == [512 << 20, 60 * 10**9, 1536, 7]
+    with refused(naming="512MiB or 60GB"):
+        parse_size("size", "1G")
