@@ -1,5 +1,6 @@
 """The flags that `Engine`, `spawn` and the service share."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -24,11 +25,25 @@ class Settings:
     kernel: str = "auto"
     rank_timeout: float = 300.0
 
+    @property
+    def device_kind(self) -> str:
+        return self.device.partition(":")[0]
+
+    @property
+    def gpu_index(self) -> int | None:
+        return int(self.device.partition(":")[2]) if ":" in self.device else None
+
     @classmethod
     def parse(cls, flags: dict[str, Any]) -> "Settings":
         """Checks flags as a caller gave them; None stands for the default."""
         checks.known_keywords("flag", flags, FLAG_NAMES)
         return cls(**{name: PARSERS[name](value) for name, value in flags.items() if value is not None})
+
+
+def _device(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"cuda:[0-9]{1,3}", value):
+        return value
+    return checks.choice("device", value, DEVICES)
 
 
 def _cache_size(value: Any) -> int:
@@ -40,7 +55,7 @@ def _cache_size(value: Any) -> int:
 
 FLAG_NAMES = [field.name for field in fields(Settings)]
 PARSERS: dict[str, Any] = {
-    "device": lambda value: checks.choice("device", value, DEVICES),
+    "device": _device,
     "cache_size": _cache_size,
     "threads": lambda value: checks.integer("threads", value, 1, 1024),
     "ranks_per_node": lambda value: checks.integer("ranks_per_node", value, 1, 1 << 20),

@@ -1,3 +1,132 @@
+"""`treedecode bench`."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
-app = typer.Typer()
+from .. import checks
+from ..cli import flags
+from ..cli.output import check_writable, err, out, reporting_errors
+from ..combine.world import world
+from ..engine.engine import Engine
+from ..errors import InvalidRequest
+from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
+from ..service import launcher
+from .cases import CASES
+from .results import report
+
+app = typer.Typer(help="Measure treedecode beside its peers. Results are checked first.", no_args_is_help=True)
+Output = Annotated[Path, typer.Option("--output", "-o", help="The TSV file to write.")]
+Ranks = Annotated[
+    int | None, typer.Option(min=1, help="Start so many ranks on this machine.", show_default="those of mpirun")
+]
+LAUNCHED = "TREEDECODE_BENCH_LAUNCHED"
+
+
+@app.command()
+@reporting_errors
+def kernel(
+    cases: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(CASES)}.", show_default="all; gqa-128k on CPUs")
+    ] = None,
+    output: Output = Path("kernel.tsv"),
+    device: flags.Device = "auto",
+    kernel: flags.Kernel = "auto",
+    ranks: Ranks = None,
+    peers: Annotated[bool, typer.Option(help="Also time PyTorch, cuDNN and FlashInfer, where installed.")] = True,
+) -> None:
+    """Time attention on one GPU, or on the cores of one or more CPU ranks."""
+    names = [checks.choice("a case", name, CASES) for name in cases or []]
+    check_writable(output)
+    with _on_ranks(ranks) as comm:
+        with Engine(device=device, kernel=kernel, cache_size=BLOCK_BYTES) as engine:
+            stats, on_cpus = engine.stats(), engine.device == "cpu"
+        if on_cpus:
+            from .cpu_kernel import measure
+        elif comm.size > 1:
+            raise InvalidRequest("on GPUs this times one rank: use `bench combine` for several, or --device cpu")
+        else:
+            from .gpu_kernel import measure
+        rows = []
+        for name in names or (["gqa-128k"] if on_cpus else CASES):
+            if comm.rank == 0:
+                err.print(f"timing {name}")
+            rows += measure(name, CASES[name], kernel, peers)
+        if comm.rank == 0:
+            report(rows, f"{_described(stats)}; kernel {kernel}", output)
+
+
+@app.command()
+@reporting_errors
+def combine(
+    output: Output = Path("combine.tsv"),
+    ranks: Ranks = None,
+    tokens: Annotated[int, typer.Option(min=PAGE_TOKENS, help=f"Per rank; a multiple of {PAGE_TOKENS}.")] = 4096,
+    repeats: Annotated[int, typer.Option(min=1, help="Calls to take the median of.")] = 300,
+    device: flags.Device = "auto",
+    combine: flags.Combine = "auto",
+    ranks_per_node: flags.RanksPerNode = None,
+) -> None:
+    """Time the tree against three all-reduces, Ring Attention and a ring of states."""
+    if tokens % PAGE_TOKENS:
+        raise InvalidRequest(f"--tokens must be a multiple of {PAGE_TOKENS}, not {tokens}")
+    check_writable(output)
+    with _on_ranks(ranks) as comm:
+        if comm.size == 1:
+            raise InvalidRequest("one rank has nothing to combine: pass --ranks 4, or run this under mpirun")
+        from .combine import measure
+
+        engine_flags = {"device": device, "combine": combine, "ranks_per_node": ranks_per_node}
+        rows, stats = measure(comm, tokens, repeats, engine_flags)
+        if comm.rank == 0:
+            report(rows, f"{_described(stats)}; {tokens} tokens per rank; combine {stats['combine']}", output)
+
+
+@app.command()
+@reporting_errors
+def service(
+    output: Output = Path("service.tsv"),
+    tokens: Annotated[int, typer.Option(min=1, help="In each client's sequence.")] = 4096,
+    clients: Annotated[int, typer.Option(min=1, help="Client processes that decode at once.")] = 32,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long those decode.")] = 3,
+    device: flags.Device = "auto",
+) -> None:
+    """Time a decode step through a service of one rank, for one client and for many, and through Engine."""
+    from .service import measure
+
+    check_writable(output)
+    rows, stats = measure(tokens, clients, seconds, device)
+    report(rows, f"{_described(stats)}; {tokens} tokens", output)
+    out.print(f"{clients} clients: {1e6 / rows[-1].microseconds:,.0f} steps per second in all")
+
+
+@contextlib.contextmanager
+def _on_ranks(ranks: int | None) -> Iterator[Any]:
+    """Yields the world. With `ranks`, this process instead runs its own command line under mpirun, and exits."""
+    if ranks and LAUNCHED not in os.environ:
+        command = launcher.mpirun(ranks, "-m", "treedecode", *sys.argv[1:])
+        raise typer.Exit(subprocess.call(command, env=launcher.environment() | {LAUNCHED: "1"}))
+    comm = world()
+    try:
+        yield comm
+    except InvalidRequest:
+        raise
+    except Exception:
+        if comm.size == 1:
+            raise
+        traceback.print_exc()
+        comm.Abort(1)  # the baselines' MPI calls have no deadline
+
+
+def _described(stats: dict[str, Any]) -> str:
+    first = stats["ranks"][0]
+    gpus = len({(rank["host"], rank["device"]) for rank in stats["ranks"]})
+    hardware = f"each {first['description']}" if first["device"] == "cpu" else f"{gpus} x {first['description']}"
+    return f"{len(stats['ranks'])} rank(s) on {stats['nodes']} node(s), {hardware}"

@@ -1,6 +1,5 @@
 """`treedecode attend`."""
 
-import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -18,7 +17,7 @@ from ..errors import InvalidRequest
 from ..kernels.abi import NUMPY_DTYPES
 from ..service.spawn import spawn
 from . import flags
-from .output import err, out
+from .output import check_writable, err, out
 
 READ_ERRORS = OSError, ValueError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error
 
@@ -44,8 +43,7 @@ def attend(
     geometry.check_queries(q.shape)
     if output.exists() and output.samefile(file):
         raise InvalidRequest(f"the output {output} is the input file: choose another")
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise InvalidRequest(f"cannot write {output}: name a file in a directory that exists and is writable")
+    check_writable(output)
 
     with spawn(ranks, device=device, cache_size=cache_size) as store:
         seq = store.create(**geometry.as_dict())

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 Ranks = Annotated[int, Option(min=1, help="MPI ranks to start on this machine.")]
-Device = Annotated[str, Option(help="auto, cpu or cuda. auto takes GPUs if CuPy sees any.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, or cuda:N for one given GPU. auto takes GPUs if CuPy sees any.")]
 CacheSize = Annotated[
     str | None,
     Option(

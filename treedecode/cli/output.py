@@ -1,14 +1,16 @@
 """What commands print. Markup is off, so that users' text stays text."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, ParamSpec
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from ..errors import Error
+from ..errors import Error, InvalidRequest
 from ..sizes import format_size
 
 out = Console(markup=False, highlight=False, emoji=False)
@@ -28,6 +30,12 @@ def reporting_errors(command: Callable[Arguments, None]) -> Callable[Arguments, 
             raise typer.Exit(1) from None
 
     return run
+
+
+def check_writable(path: Path) -> None:
+    """So that a long command does not find out at its end."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InvalidRequest(f"cannot write {path}: name a file in a directory that exists and is writable")
 
 
 def print_table(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:

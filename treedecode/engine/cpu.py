@@ -38,17 +38,17 @@ class CpuBackend(Backend):
         self.threads = _threads(topology, settings.threads)
         self.description = f"{self.threads} thread(s) with {self.instruction_set}"
         self.capacity = _cache_bytes(topology, settings.cache_size) // abi.BLOCK_BYTES
-        self._blocks = topology.together(lambda: _reserve_blocks(self.capacity))
-        self.pool_address = self._blocks.ctypes.data
+        self.blocks = topology.together(lambda: _reserve_blocks(self.capacity))
+        self.pool_address = self.blocks.ctypes.data
 
     def new_table(self) -> Table:
         return Table()
 
     def copy_block(self, source: int, target: int) -> None:
-        self._blocks[target] = self._blocks[source]
+        self.blocks[target] = self.blocks[source]
 
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
-        return self._blocks[blocks]
+        return self.blocks[blocks]
 
     def take_tokens(self, what: str, tokens: Tensor, dtype: str) -> Tensor:
         array = super().take_tokens(what, tokens, dtype).to_host()
@@ -69,7 +69,7 @@ class CpuBackend(Backend):
         return finish_on_host(layout, states, q, tokens, options)
 
     def close(self) -> None:
-        del self._blocks
+        del self.blocks
 
 
 def _describe(tensor: HostTensor) -> tuple[int, ...]:

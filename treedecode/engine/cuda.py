@@ -38,7 +38,8 @@ class CudaBackend(Backend):
             raise InvalidRequest(f"kernel={settings.kernel} is for CPUs, and these ranks run on GPUs: add device=cpu")
         if settings.threads and topology.rank == 0:
             log.warning("threads has no effect on ranks that run on GPUs")
-        self.index = self._callers_index = resources.choose_gpu(topology.host.rank, runtime.getDeviceCount())
+        by_rank = resources.choose_gpu(topology.host.rank, runtime.getDeviceCount())
+        self.index = self._callers_index = by_rank if settings.gpu_index is None else settings.gpu_index
         self.device = f"cuda:{self.index}"
         self.description = topology.together(self._open_device)
         self.streams, self._staging, self._table_memory = Streams(self.index), Staging(), cupy.cuda.MemoryPool()

@@ -31,7 +31,7 @@ def start(comm: Any, settings: Settings) -> "Core":
     topology = Topology(comm, settings.ranks_per_node, settings.rank_timeout)
     _check_agreement(topology, settings)
     backend_class: type[Backend]
-    if _uses_gpus(topology, settings.device):
+    if _uses_gpus(topology, settings.device_kind):
         from .cuda import CudaBackend as backend_class
     else:
         from .cpu import CpuBackend as backend_class
@@ -45,7 +45,7 @@ def start(comm: Any, settings: Settings) -> "Core":
 
 
 def _check_agreement(topology: "Topology", settings: Settings) -> None:
-    shared = {name: getattr(settings, name) for name in ("device", "ranks_per_node", "combine")}
+    shared = {"device": settings.device_kind, "ranks_per_node": settings.ranks_per_node, "combine": settings.combine}
     for rank, theirs in enumerate(topology.gather(shared)):
         if theirs != shared:
             raise InvalidRequest(f"ranks must agree on these flags, but rank {rank} has {theirs} against {shared}")

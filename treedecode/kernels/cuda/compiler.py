@@ -19,14 +19,21 @@ def cache_directory() -> Path:
 
 
 @functools.cache
-def _headers() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted([*SOURCES.glob("*.cuh"), *SOURCES.parent.glob("*.h")])}
+def _headers() -> dict[bytes, bytes]:
+    paths = sorted([*SOURCES.glob("*.cuh"), *SOURCES.parent.glob("*.h")])
+    return {path.name.encode(): path.read_bytes() for path in paths}
 
 
 def compile_source(source: Path, arch: int, defines: dict[str, int]) -> bytes:
     """A cubin for `sm_<arch>`."""
     text, headers = source.read_text(), _headers()
-    options = [f"-arch=sm_{arch}", "-std=c++17", "-lineinfo", *(f"-D{name}={value}" for name, value in defines.items())]
+    options = [
+        f"-arch=sm_{arch}",
+        "-std=c++17",
+        "-default-device",
+        "-lineinfo",
+        *(f"-D{name}={value}" for name, value in defines.items()),
+    ]
     digest = hashlib.sha256(repr((text, headers, options, nvrtc.getVersion())).encode()).hexdigest()
     path = cache_directory() / f"{source.stem}-{digest[:32]}.cubin"
     try:

@@ -1,0 +1,64 @@
+"""The shapes that kernels are timed on, and the check that comes before any timing."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import reference
+from ..errors import Error
+from ..kernels.abi import NUMPY_DTYPES
+
+K = 1024
+COLD_BYTES = 1 << 30  # calls rotate over caches of this size in all, so that no processor cache can serve them
+
+
+class Case(NamedTuple):
+    lengths: tuple[int, ...]
+    q_heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    dtype: str = "bfloat16"
+    q_tokens: int = 1
+
+    @property
+    def cache_bytes(self) -> int:
+        return 2 * sum(self.lengths) * self.kv_heads * self.dim * NUMPY_DTYPES[self.dtype].itemsize
+
+    @property
+    def copies(self) -> int:
+        return min(max(COLD_BYTES // self.cache_bytes, 2), 32)
+
+    @property
+    def input_dtype(self) -> str:
+        return self.dtype if NUMPY_DTYPES[self.dtype].itemsize > 1 else "bfloat16"
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        return {"kv_heads": self.kv_heads, "head_dim": self.dim, "dtype": self.dtype}
+
+    def random(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
+        return rng.standard_normal((*shape, self.dim), np.float32).astype(NUMPY_DTYPES[self.input_dtype])
+
+
+CASES = {
+    "gqa-4k": Case((4 * K,)),
+    "gqa-16k": Case((16 * K,)),
+    "gqa-128k": Case((128 * K,)),
+    "gqa-1m": Case((K * K,)),
+    "mha-80k": Case((80 * K,), 16, 16),
+    "g7-128k": Case((128 * K,), 28, 4),
+    "d64-128k": Case((128 * K,), 64, 8, 64),
+    "ragged": Case((64 * K, 32 * K, 16 * K, 8 * K, *[4 * K] * 4, *[K] * 8)),
+    "draft4-128k": Case((128 * K,), q_tokens=4),
+    "fp8-128k": Case((128 * K,), dtype="float8_e4m3"),
+    "int8-128k": Case((128 * K,), dtype="int8"),
+    "f16-128k": Case((128 * K,), dtype="float16"),
+    "f32-128k": Case((128 * K,), dtype="float32"),
+}
+
+
+def checked_error(method: str, result: Any, expected: np.ndarray, dtype: str, slack: int = 1) -> float:
+    error = reference.relative_error(result, expected)
+    if not error < slack * reference.ERROR_BOUNDS[dtype]:
+        raise Error(f"{method} is wrong by {error:.1e} (relative L2), so its time would mean nothing")
+    return error

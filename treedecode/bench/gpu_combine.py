@@ -1,0 +1,68 @@
+"""The methods of `bench combine` on GPUs."""
+
+from collections.abc import Callable
+
+import cupy
+import cupyx
+import numpy as np
+from cupy.cuda import runtime
+
+from ..kernels import abi
+from . import baselines, gpu_baselines
+from .combine import THREE, Methods, Setting
+from .results import OURS
+
+
+def gpu_methods(setting: Setting) -> tuple[Methods, Methods]:
+    """Those that merge alone, and those that do a whole step."""
+    comm, tree, dim = setting.comm, setting.backend.gpu_tree, setting.case.dim
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.use()
+    q, states, out, lse = map(cupy.asarray, (setting.q, setting.states, setting.out, setting.lse))
+    result = cupy.empty_like(out)
+    output = result.data.ptr, 0, abi.DTYPE_CODES["float32"], dim
+    host_states, host_result = cupyx.empty_like_pinned(setting.states), cupyx.empty_like_pinned(setting.out)
+    states_address, result_address = host_states.ctypes.data, host_result.ctypes.data
+
+    def copy(target: int, source: int, size: int) -> None:
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+
+    def waited(array: cupy.ndarray) -> cupy.ndarray:
+        stream.synchronize()
+        return array
+
+    def deliver(merged: np.ndarray) -> cupy.ndarray:
+        host_result[...] = merged
+        copy(output[0], result_address, result.nbytes)
+        return waited(result)
+
+    def combine() -> cupy.ndarray:
+        tree.finish_on_gpu(stream.ptr, *states.shape, output)
+        return waited(result)
+
+    def all_reduce_through_the_host() -> cupy.ndarray:
+        copy(states_address, states.data.ptr, states.nbytes)
+        stream.synchronize()
+        return deliver(baselines.three_all_reduces(comm, host_states[None, :, :dim], host_states[None, :, dim].copy()))
+
+    def graph_of(step: Callable[[], cupy.ndarray]) -> Callable[[], cupy.ndarray]:
+        stream.begin_capture()
+        recorded = step()
+        graph = stream.end_capture()
+        return lambda: (graph.launch(stream), waited(recorded))[1]
+
+    copy(tree.states_address, states.data.ptr, states.nbytes)
+    alone: Methods = {OURS: combine, f"{THREE}, MPI": all_reduce_through_the_host}
+    whole: Methods = {OURS: lambda: waited(setting.seq.attend(q))}
+    topology = setting.backend.topology
+    if topology.nodes == 1:
+        whole[f"{OURS}, in a graph"] = graph_of(lambda: setting.seq.attend(q))
+    nccl = gpu_baselines.Nccl(comm) if gpu_baselines.can_use_nccl(comm) else None
+    if nccl:
+        alone[f"{THREE}, NCCL"] = lambda: waited(nccl.three_all_reduces(out, lse))
+        whole[f"{THREE}, NCCL"] = lambda: waited(
+            nccl.three_all_reduces(*baselines.attend_locally(setting.places[0], q))
+        )
+    pool = setting.local_backend.pool_address
+    links = gpu_baselines.links(comm, topology.nodes == 1, nccl, pool, setting.case.cache_bytes)
+    return alone, whole | setting.steps_through_the_host(links, deliver)

@@ -1,0 +1,68 @@
+"""Measurements, as a table and as TSV with the hardware and versions that they were taken on."""
+
+import csv
+import datetime
+import os
+import platform
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..cli.output import out, print_table
+from ..combine.world import library_name
+from ..version import __version__
+
+OURS = "treedecode"
+
+
+class Row(NamedTuple):
+    case: str
+    method: str
+    microseconds: float
+    error: float | None = None  # relative L2, against float64
+
+
+def median_microseconds(call: Callable[[], object], repeats: int) -> float:
+    """By the host's clock, after a fifth as many calls to warm up."""
+    times = []
+    for _ in range(repeats + repeats // 5 + 1):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times[-repeats:])
+
+
+def report(rows: list[Row], setting: str, path: Path) -> None:
+    """A ratio above 1 means that the method is slower than treedecode on the same case."""
+    ours = {row.case: row.microseconds for row in rows if row.method == OURS}
+    columns = ["case", "method", "microseconds", "ratio", "error"]
+    lines = [
+        [case, method, f"{time:.2f}", f"{time / ours[case]:.3f}", "" if error is None else f"{error:.1e}"]
+        for case, method, time, error in rows
+    ]
+    context = {"setting": setting, "cpu": _cpu(), "versions": _versions(), "date": datetime.date.today().isoformat()}
+    print_table(columns, lines)
+    for key, value in context.items():
+        out.print(f"{key}: {value}", soft_wrap=True)
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, delimiter="\t", lineterminator="\n")
+        writer.writerows([[*columns, *context], *([*line, *context.values()] for line in lines)])
+    out.print(f"wrote {path}", soft_wrap=True)
+
+
+def _cpu() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
+
+
+def _versions() -> str:
+    loaded = [sys.modules[name] for name in ("numpy", "cupy", "torch", "flashinfer") if name in sys.modules]
+    versions = [f"treedecode {__version__}", f"Python {platform.python_version()}", library_name()]
+    versions += [f"{module.__name__} {module.__version__}" for module in loaded]
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        versions.append(f"cuDNN {sys.modules['torch'].backends.cudnn.version()}")
+    return ", ".join(versions)

@@ -1,0 +1,95 @@
+"""`bench service`: what a step costs a program, through `Engine` and through the service."""
+
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import reference
+from ..api.sequence import Sequence
+from ..api.store import Store
+from ..engine.engine import Engine
+from ..service.client import connect
+from ..service.spawn import spawn
+from .cases import Case, checked_error
+from .results import OURS, Row, median_microseconds
+
+STEPS = 250  # in one run, after which the sequence is cut back so that it stays near its nominal length
+RUNS = 8
+START_SECONDS = 300
+
+
+def measure(tokens: int, clients: int, seconds: float, device: str) -> tuple[list[Row], dict[str, Any]]:
+    """Returns the rows and the service's stats."""
+    case = Case((tokens,))
+    cache_size = (clients + 2) * Case((tokens + 2 * STEPS,)).cache_bytes
+    with tempfile.TemporaryDirectory() as directory:
+        endpoint = Path(directory, "endpoint.json")
+        with spawn(1, device=device, cache_size=cache_size, endpoint_file=endpoint) as client:
+            seq, step, error = _prepared(client, case, 0)
+            rows = [Row("one step", OURS, _time_steps(seq, step, tokens), error)]
+            per_step = _time_clients(endpoint, case, clients, seconds)
+            rows.append(Row(f"{clients} clients, per step", OURS, per_step))
+            stats = client.stats()
+    return [rows[0], *_time_engine(case, device), rows[1]], stats
+
+
+def _prepared(store: Store, case: Case, seed: int) -> tuple[Sequence, list[Any], float]:
+    """A filled sequence, the arrays of a step, and that step's error."""
+    rng, seq = np.random.default_rng(seed), store.create(**case.geometry)
+    seq.append(*case.random(rng, 2, case.lengths[0], case.kv_heads))
+    step: list[Any] = [case.random(rng, 1, heads) for heads in (case.q_heads, case.kv_heads, case.kv_heads)]
+    out = seq.decode(*step)
+    return seq, step, checked_error(OURS, out, reference.attention(step[0], *seq.read())[0], case.dtype)
+
+
+def _time_steps(seq: Sequence, step: list[Any], tokens: int) -> float:
+    times = []
+    for _ in range(RUNS):
+        times.append(median_microseconds(lambda: seq.decode(*step), STEPS))
+        seq.truncate(tokens)
+    return float(np.median(times))
+
+
+def _time_engine(case: Case, device: str) -> list[Row]:
+    tokens = case.lengths[0]
+    with Engine(device=device, cache_size=(case.copies + 2) * Case((tokens + 2 * STEPS,)).cache_bytes) as engine:
+        seq, step, error = _prepared(engine, case, 0)
+        rows = [Row("one step", "Engine, NumPy arrays", _time_steps(seq, step, tokens), error)]
+        if engine.device == "cpu":
+            return rows
+        import cupy
+
+        from .graphs import REPLAYS, time_in_graph
+
+        on_gpu = [cupy.asarray(array) for array in step]
+        rows.append(Row("one step", "Engine, CuPy arrays, host time", _time_steps(seq, on_gpu, tokens)))
+        seq.reserve(8 * REPLAYS)
+        rows.append(Row("one step", "the kernel alone", time_in_graph(lambda _: seq.decode(*on_gpu), 1)))
+        return rows
+
+
+def _time_clients(endpoint: Path, case: Case, clients: int, seconds: float) -> float:
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(clients, context) as pool:
+        ready = manager.Barrier(clients, timeout=START_SECONDS)
+        jobs = [pool.submit(_decode_for, endpoint, case, seed, ready, seconds) for seed in range(clients)]
+        counts, starts, ends = zip(*(job.result() for job in jobs), strict=True)
+    return 1e6 * (max(ends) - min(starts)) / sum(counts)
+
+
+def _decode_for(endpoint: Path, case: Case, seed: int, ready: Any, seconds: float) -> tuple[int, float, float]:
+    with connect(endpoint) as client:
+        seq, step, _ = _prepared(client, case, seed)
+        ready.wait()
+        count, start = 0, time.monotonic()
+        while time.monotonic() - start < seconds:
+            seq.decode(*step)
+            count += 1
+            if count % STEPS == 0:
+                seq.truncate(case.lengths[0])
+        return count, start, time.monotonic()
