@@ -102,7 +102,7 @@ def _time_read(case: Case) -> float:
     def time_with(blocks: int) -> float:
         def read(copy: int) -> None:
             READ.pack_into(kernel.parameters, 0, buffers[copy].data.ptr, words // 4, sink.data.ptr)
-            kernel.launch(cupy.cuda.get_current_stream().ptr, blocks, 512)
+            kernel.launch(cupy.cuda.get_current_stream().ptr, (blocks, 1, 1), 512)
 
         return time_in_graph(read, case.copies)
 

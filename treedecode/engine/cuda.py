@@ -162,8 +162,9 @@ class CudaBackend(Backend):
         works, tokens = work_fields(placed, self._describe)
         q_heads = q.shape[1]
         step = self.step_fields(layout, q_heads, options, signature, len(works))
-        head_rows = tuple([entry[0].q.shape[0] * (q_heads // layout.kv_heads) for entry in placed])
-        launch = stream, self.capturing, layout, step, works, head_rows
+        group = q_heads // layout.kv_heads
+        head_rows = tuple([entry[0].q.shape[0] * group for entry in placed])
+        launch = stream, self.capturing, layout, step, works, group, head_rows
 
         if tree and not q.on_gpu:
             self.attention.attend(*launch, abi.NO_OUTPUT, tree.states_address)
@@ -198,5 +199,6 @@ class CudaBackend(Backend):
             runtime.deviceSynchronize()
             if self.gpu_tree:
                 self.gpu_tree.close()
-        del self._pool, self.gpu_tree, self.attention
+        self.attention.close()
+        del self._pool, self.gpu_tree, self._live
         self._table_memory.free_all_blocks()

@@ -71,8 +71,8 @@ typedef struct {
   float* states;
   float* partials;     // two slots per thread block
   unsigned* counters;  // one per thread block and one more; all zero between launches
-  int min_tiles;       // every unit counts as at least so many tiles, so that no thread block is left without work
-  int unused;
+  int group;           // query heads per KV head
+  float inverse_group;
 } Targets;
 
 #define MAX_PEERS 16

@@ -28,7 +28,7 @@ SHARD = "QQ6i"
 WORK = SHARD + "Q" + 3 * ARRAY + "4i"
 OUTPUT = "QQ2i"
 STEP = "Q4ifiIi"
-TARGETS = OUTPUT + "QQQ2i"
+TARGETS = OUTPUT + "QQQif"
 PEERS = f"{MAX_PEERS}QQQQqq2i"
 
 NO_ARRAY = (0, 0, 0, 0, 0)

@@ -9,8 +9,8 @@ import cupy
 from .. import abi
 from ..layout import Layout, divide_up
 from .compiler import SOURCES
-from .launch import Gpu, Kernel
-from .variants import MOST_UNIT_FLOATS, Variant, choose_blocks, choose_variant, layout_defines
+from .launch import Gpu, Grid, Kernel
+from .variants import MOST_UNIT_FLOATS, Variant, choose_variant, layout_defines, single_splits
 
 HEAD, WORK = struct.Struct(abi.STEP + abi.TARGETS), struct.Struct(abi.WORK)
 STORE = struct.Struct(abi.STEP + abi.WORK)
@@ -38,16 +38,20 @@ class Attention:
         self._store_kernels: dict[Layout, Kernel] = {}
         self._plan = functools.lru_cache(maxsize=1024)(self._make_plan)
 
-    def _make_plan(self, layout: Layout, head_rows: tuple[int, ...]) -> tuple[Kernel, int, int, int]:
-        gpu, batch = self._gpu, len(head_rows)
-        variant = choose_variant(layout, gpu.arch, gpu.shared_bytes, max(head_rows), batch, self._portable)
+    def _make_plan(self, layout: Layout, head_rows: tuple[int, ...]) -> tuple[Kernel, Grid, int]:
+        gpu = self._gpu
+        variant = choose_variant(layout, gpu.arch, gpu.shared_bytes, max(head_rows), len(head_rows), self._portable)
+        row_groups = divide_up(head_rows[0], variant.rows)
+        splits = single_splits(gpu.multiprocessors, row_groups * layout.kv_heads)
+        if variant.max_batch == 1 and splits:
+            grid = splits, row_groups, layout.kv_heads
+        else:
+            variant, grid = variant.for_batches(), (gpu.multiprocessors, 1, 1)
         if (layout, variant) not in self._attend_kernels:
             sizes = HEAD.size + variant.max_batch * WORK.size, variant.shared_bytes(layout)
             kernel = Kernel(gpu, SOURCES / "attend.cu", "attend", variant.defines(layout), *sizes)
             self._attend_kernels[layout, variant] = kernel
-        units = layout.kv_heads * sum(divide_up(rows, variant.rows) for rows in head_rows)
-        blocks = choose_blocks(gpu.multiprocessors, units, equal_units=batch == 1)
-        return self._attend_kernels[layout, variant], blocks, 32 * variant.warps, divide_up(blocks, units)
+        return self._attend_kernels[layout, variant], grid, 32 * variant.warps
 
     def attend(
         self,
@@ -56,18 +60,19 @@ class Attention:
         layout: Layout,
         step: tuple[Any, ...],
         works: list[tuple[int, ...]],
+        group: int,
         head_rows: tuple[int, ...],
         output: tuple[int, ...],
         states: int,
     ) -> None:
         """Writes state rows to the address `states` or, if that is 0, finished rows to `output`."""
-        kernel, blocks, threads, min_tiles = self._plan(layout, head_rows)
-        HEAD.pack_into(kernel.parameters, 0, *step, *output, states, *self._scratch[captured].fields, min_tiles, 0)
+        kernel, grid, threads = self._plan(layout, head_rows)
+        HEAD.pack_into(kernel.parameters, 0, *step, *output, states, *self._scratch[captured].fields, group, 1 / group)
         offset = HEAD.size
         for work in works:
             WORK.pack_into(kernel.parameters, offset, *work)
             offset += WORK.size
-        kernel.launch(stream, blocks, threads, self.start_early)
+        kernel.launch(stream, grid, threads, self.start_early)
 
     def store(self, stream: int, layout: Layout, step: tuple[Any, ...], work: tuple[int, ...], tokens: int) -> None:
         """`tokens` is how many of the new ones fall on this rank."""
@@ -76,4 +81,8 @@ class Attention:
             self._store_kernels[layout] = kernel
         kernel = self._store_kernels[layout]
         STORE.pack_into(kernel.parameters, 0, *step, *work)
-        kernel.launch(stream, divide_up(2 * tokens * layout.kv_heads, STORE_WARPS), 32 * STORE_WARPS)
+        kernel.launch(stream, (divide_up(2 * tokens * layout.kv_heads, STORE_WARPS), 1, 1), 32 * STORE_WARPS)
+
+    def close(self) -> None:
+        """Left to the garbage collector, freeing GPU memory could fall into a caller's capture, and spoil it."""
+        self._scratch.clear()

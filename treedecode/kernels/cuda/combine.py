@@ -17,7 +17,7 @@ class Finish:
 
     def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...]) -> None:
         HEAD.pack_into(self._kernel.parameters, 0, *output, states, 0, rows, width)
-        self._kernel.launch(stream, divide_up(rows * width // 4, THREADS), THREADS)
+        self._kernel.launch(stream, (divide_up(rows * width // 4, THREADS), 1, 1), THREADS)
 
 
 class CombinePeers:
@@ -34,4 +34,5 @@ class CombinePeers:
     def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], merged: int) -> None:
         """Writes merged state rows to the address `merged` or, if that is 0, finished rows to `output`."""
         HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width)
-        self._kernel.launch(stream, min(divide_up(rows * width // 4, THREADS), self._most_blocks), THREADS, True)
+        blocks = min(divide_up(rows * width // 4, THREADS), self._most_blocks)
+        self._kernel.launch(stream, (blocks, 1, 1), THREADS, start_early=True)

@@ -43,7 +43,7 @@ def compile_source(source: Path, arch: int, defines: dict[str, int]) -> bytes:
     program = nvrtc.createProgram(text, source.name, list(headers.values()), list(headers))
     try:
         nvrtc.compileProgram(program, options)
-        cubin = nvrtc.getCUBIN(program)
+        cubin = nvrtc.getCUBIN(program) + b"\0"  # CuPy drops the last byte, as if it ended a string
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"cannot compile {source.name} with {options}:\n{nvrtc.getProgramLog(program)}") from error
     finally:

@@ -14,14 +14,19 @@ __host__ __device__ constexpr int clamp(int x, int low, int high) { return x < l
 __host__ __device__ constexpr int power_of_two_above(int x) { return x <= 1 ? 1 : 2 * power_of_two_above((x + 1) / 2); }
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
-DEVICE int warp_index() { return threadIdx.x / 32; }
+// The shuffle tells the compiler that a warp's lanes agree, so branches on this need no care for divergence.
+DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 template <class T>
 DEVICE T from_lane_xor(T x, int distance) { return __shfl_xor_sync(ALL_LANES, x, distance); }
 
 DEVICE unsigned warp_max(unsigned x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(ALL_LANES, x);
+#else
   UNROLL for (int distance = 16; distance; distance /= 2) x = max(x, from_lane_xor(x, distance));
   return x;
+#endif
 }
 
 DEVICE float two_to(float x) {
@@ -38,8 +43,13 @@ DEVICE unsigned short to_float16(float x) {
 }
 
 DEVICE unsigned short to_bfloat16(float x) {
-  unsigned bits = bits_of(x);
-  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#if __CUDA_ARCH__ >= 800
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  return x != x ? 0x7fff : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
+#endif
 }
 
 DEVICE void store_number(char* data, long long index, float x, int dtype) {

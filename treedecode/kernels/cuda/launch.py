@@ -17,6 +17,7 @@ CONFIG = struct.Struct("7IQQI0Q")  # CUlaunchConfig
 START_EARLY = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))  # PROGRAMMATIC_STREAM_SERIALIZATION
 MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 CAPTURE_MODE_RELAXED = 2
+Grid = tuple[int, int, int]
 
 
 class Gpu(NamedTuple):
@@ -61,6 +62,14 @@ def beside_capture() -> Iterator[None]:
         check(driver().cuThreadExchangeStreamCaptureMode(byref(mode)))
 
 
+@functools.cache
+def _module(device: int, cubin: bytes) -> cupy.cuda.Module:
+    """Never unloaded: that would spoil any capture that it fell into."""
+    module = cupy.cuda.Module()
+    module.load(cubin)
+    return module
+
+
 class Kernel:
     """A kernel that takes one structure. Fill `parameters`, then `launch`."""
 
@@ -69,9 +78,7 @@ class Kernel:
     ) -> None:
         cubin = compile_source(source, gpu.arch, defines)
         with beside_capture():
-            self._module = cupy.cuda.Module()
-            self._module.load(cubin)
-            self._function = c_void_p(self._module.get_function(name).ptr)
+            self._function = c_void_p(_module(cupy.cuda.runtime.getDevice(), cubin).get_function(name).ptr)
             check(driver().cuFuncSetAttribute(self._function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
         self.parameters: Any = ctypes.create_string_buffer(parameter_bytes)
         self._arguments = (c_void_p * 1)(ctypes.addressof(self.parameters))
@@ -79,10 +86,10 @@ class Kernel:
         self._shared_bytes, self._can_start_early = shared_bytes, gpu.arch >= 90
         self._launch, self._attributes = driver().cuLaunchKernelEx, ctypes.addressof(START_EARLY)
 
-    def launch(self, stream: int, blocks: int, threads: int, start_early: bool = False) -> None:
+    def launch(self, stream: int, grid: Grid, threads: int, start_early: bool = False) -> None:
         """With `start_early` the kernel must call wait_for_previous_kernel()."""
         attributes = start_early and self._can_start_early
         CONFIG.pack_into(
-            self._config, 0, blocks, 1, 1, threads, 1, 1, self._shared_bytes, stream, self._attributes, attributes
+            self._config, 0, *grid, threads, 1, 1, self._shared_bytes, stream, self._attributes, attributes
         )
         check(self._launch(self._config, self._function, self._arguments, None))

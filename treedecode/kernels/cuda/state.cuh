@@ -21,6 +21,27 @@ DEVICE State merge_with_lane_xor(const State& mine, int distance) {
   return merge(mine, {other(mine.max), other(mine.denominator), {other(n.x), other(n.y), other(n.z), other(n.w)}});
 }
 
+// Merges COUNT states in each of LANES neighbouring lanes. All are weighed against their common maximum, which
+// takes far fewer dependent steps than merging them in pairs.
+template <int LANES, int COUNT>
+DEVICE State merge_all(const State (&parts)[COUNT]) {
+  State all;
+  UNROLL for (const State& part : parts) all.max = fmaxf(all.max, part.max);
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2) all.max = fmaxf(all.max, from_lane_xor(all.max, distance));
+  float4& sum = all.numerator;
+  UNROLL for (const State& part : parts) {
+    float weight = exponential(part.max - all.max);
+    all.denominator += weight * part.denominator;
+    sum = {sum.x + weight * part.numerator.x, sum.y + weight * part.numerator.y, sum.z + weight * part.numerator.z,
+           sum.w + weight * part.numerator.w};
+  }
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+    auto total = [&](float x) { return x + from_lane_xor(x, distance); };
+    all = {all.max, total(all.denominator), {total(sum.x), total(sum.y), total(sum.z), total(sum.w)}};
+  }
+  return all;
+}
+
 // A row in memory has `dims` floats of numerator, then the trailer.
 DEVICE State load_state(const float* row, int dims, int dim) {
   float2 trailer = *(const float2*)(row + dims);
@@ -40,13 +61,16 @@ DEVICE void store_state(float* row, int dims, int dim, const State& state, unsig
 
 DEVICE void finish(const Output& output, long long row, int dim, const State& state) {
   float x[] = {state.numerator.x, state.numerator.y, state.numerator.z, state.numerator.w};
-  UNROLL for (int i = 0; i < 4; i++) x[i] = state.denominator == 0 ? 0 : x[i] / state.denominator;
+  float inverse = state.denominator == 0 ? 0 : __fdividef(1, state.denominator);
+  UNROLL for (int i = 0; i < 4; i++) x[i] *= inverse;
   long long first = row * output.value_dim + dim;
   // One wide store where it fits: the output may lie across PCIe, where each store is a packet.
   bool whole = output.value_dim % 4 == 0 && dim < output.value_dim;
   if (whole && (output.dtype == BFLOAT16 || output.dtype == FLOAT16)) {
     auto narrow = [&](int i) { return output.dtype == BFLOAT16 ? to_bfloat16(x[i]) : to_float16(x[i]); };
     ((ushort4*)output.data)[first / 4] = {narrow(0), narrow(1), narrow(2), narrow(3)};
+  } else if (whole && output.dtype == FLOAT32) {
+    ((float4*)output.data)[first / 4] = {x[0], x[1], x[2], x[3]};
   } else {
     UNROLL for (int i = 0; i < 4; i++)
       if (dim + i < output.value_dim) store_number(output.data, first + i, x[i], output.dtype);

@@ -19,8 +19,11 @@ class Variant(NamedTuple):
 
     def defines(self, layout: Layout) -> dict[str, int]:
         shape = {"TENSOR_CORES": int(self.tensor_cores), "ROWS": self.rows, "WARPS": self.warps}
-        tuning = {"EARLY_TILES": 1, "PREFETCH": int(not self.tensor_cores), "MIN_BLOCKS": 1} | TUNING
+        tuning = {"EARLY": 0, "PREFETCH": int(not self.tensor_cores), "MIN_BLOCKS": 1, "STAMPS": 0, "COST_KIB": 96, "SHARERS": 4, "SPLITS_AT_ONCE": 16} | TUNING
         return layout_defines(layout) | tuning | shape | {"MAX_BATCH": self.max_batch}
+
+    def for_batches(self) -> "Variant":
+        return self._replace(max_batch=max(self.max_batch, BATCH_CAPACITIES[1]))
 
     def shared_bytes(self, layout: Layout) -> int:
         return 4 * self.warps * self.rows * layout.state_width
@@ -44,9 +47,8 @@ def choose_variant(layout: Layout, arch: int, shared_limit: int, head_rows: int,
     return variant if variant.shared_bytes(layout) <= shared_limit - STATIC_SHARED_BYTES else variant._replace(warps=8)
 
 
-def choose_blocks(multiprocessors: int, units: int, equal_units: bool) -> int:
-    """One block per SM, or a few fewer where that spares every block a second segment."""
+def single_splits(multiprocessors: int, units: int) -> int | None:
+    """Thread blocks per unit for one sequence, or None if whole splits would leave too many SMs idle."""
     multiprocessors *= TUNING.get("MIN_BLOCKS", 1)
-    spare = multiprocessors % units
-    aligned = equal_units and spare <= multiprocessors // 16 and TUNING.get("ALIGN", 1)
-    return multiprocessors - spare if aligned else multiprocessors
+    splits = max(multiprocessors // units, 1)
+    return splits if -(units * splits) % multiprocessors <= units * splits // 8 else None

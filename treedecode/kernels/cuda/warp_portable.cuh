@@ -76,7 +76,7 @@ class WarpAttention {
         int position = tile_position + token(j);
         UNROLL for (int row = 0; row < ROWS; row++) scores[j][row] = queries.masked(scores[j][row], row, position);
         // A weight of zero would not silence a stale NaN.
-        if (position >= queries.length) values[j] = {}, scales[j].y = 1;
+        if (position >= 0) values[j] = {}, scales[j].y = 1;
       }
     }
 
@@ -105,7 +105,9 @@ class WarpAttention {
     }
   }
 
-  DEVICE void attend(const char* tile, int position) {
+  template <class Hook>
+  DEVICE void attend(const char* tile, int position, Hook after_loads) {
+    after_loads();
 #pragma unroll 1
     for (int token = 0; token < TILE_TOKENS; token += TEAM_TOKENS * TEAMS) attend_tokens(tile, position, token);
   }

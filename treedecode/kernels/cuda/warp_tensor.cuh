@@ -146,7 +146,8 @@ class WarpAttention {
     UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) numerator_max[i / 2][i % 2] = denominator_max[i / 2][i % 2] = LOWEST;
   }
 
-  DEVICE void attend(const char* tile, int position) {
+  template <class Hook>
+  DEVICE void attend(const char* tile, int position, Hook after_loads) {
     uint4 keys[KEY_LOADS][2] = {}, values[VALUE_LOADS][4] = {};
     float2 scales[2] = {{1, 1}, {1, 1}};
     UNROLL for (int j = 0; j < KEY_LOADS; j++)
@@ -160,6 +161,8 @@ class WarpAttention {
         if (VALUE_CHUNKS % 8 == 0 || 8 * j + g < VALUE_CHUNKS)
           values[j][i] = load_streaming(tile + VALUES_OFFSET + value_token(i) * VALUE_BYTES + (8 * j + g) * 16);
 
+    after_loads();
+
     float scores[ROW_TILES][4] = {};
     UNROLL for (int n = 0; n < ROW_TILES; n++) {
       dot_products(keys, n, scores[n]);
@@ -170,8 +173,8 @@ class WarpAttention {
         UNROLL for (int n = 0; n < ROW_TILES; n++)
           scores[n][i] = queries.masked(scores[n][i], row(n, i), position + g + 8 * (i / 2));
         // A weight of zero would not silence a stale NaN.
-        if (position + g + 8 * (i / 2) >= queries.length) scales[i / 2].y = 1;
-        if (position + value_token(i) >= queries.length)
+        if (position + g + 8 * (i / 2) >= 0) scales[i / 2].y = 1;
+        if (position + value_token(i) >= 0)
           UNROLL for (int j = 0; j < VALUE_LOADS; j++) values[j][i] = {};
       }
     }

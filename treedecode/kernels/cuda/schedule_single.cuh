@@ -1,0 +1,30 @@
+// The schedule of one sequence. The grid is (split, row group, KV head), and a unit's blocks take its tiles in turn.
+// Which tiles are whose does not depend on the length, so nothing has to be worked out before the first load.
+#pragma once
+#include "segment.cuh"
+
+struct Schedule {
+  Shard only_shard;
+  int tiles;
+
+  // The whole block calls this. `shard` and the segment's `stop_tile` are ready after the next barrier.
+  DEVICE bool start(const Parameters& parameters) {
+    if (threadIdx.x == 32 * WARPS - 1) {  // the first warps are busy with the queries
+      Shard found = read_shard(parameters.works[0]);
+      only_shard = found, tiles = tiles_of(found, parameters.works[0].new_tokens);
+    }
+    return true;
+  }
+
+  DEVICE const Shard& shard(int) const { return only_shard; }
+
+  DEVICE Segment segment(const Parameters& parameters) const {
+    int first_row = blockIdx.y * ROWS, split = blockIdx.x, splits = gridDim.x;
+    return {0, (int)blockIdx.z,
+            first_row, min(ROWS, head_rows(parameters, 0) - first_row),
+            split, tiles, splits,
+            (int)(blockIdx.z * gridDim.y + blockIdx.y) * splits, split, splits};
+  }
+
+  DEVICE bool advance(const Parameters&) { return false; }
+};
