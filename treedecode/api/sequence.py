@@ -32,6 +32,7 @@ class Sequence:
         self, driver: Driver, lock: threading.RLock, number: int, geometry: Geometry, name: str | None
     ) -> None:
         self._driver, self._lock, self._number, self._geometry = driver, lock, number, geometry
+        self._fitting_shapes: tuple[Any, ...] = ()  # of the last call that passed the checks and fitted one step
         self.name = name
         self.layers, self.kv_heads, self.dtype = geometry.layers, geometry.kv_heads, geometry.dtype
         self.head_dim, self.value_dim = geometry.head_dim, geometry.value_dim
@@ -60,13 +61,18 @@ class Sequence:
         return self._step(work, parse_options(options))
 
     def _step(self, work: Work, options: Options) -> Any:
-        work.check(self._geometry)
+        shapes = work.q.shape, work.k and work.k.shape, work.v and work.v.shape
         with self._lock:
-            if fits_one_step([work], self._geometry):
+            if shapes == self._fitting_shapes or self._fits(work, shapes):
                 result = self._driver.step([work], options)
             else:
                 (result,) = slicing.step(self._driver, self._geometry, [work], options)
         return result if options.return_lse else result[0]
+
+    def _fits(self, work: Work, shapes: tuple[Any, ...]) -> bool:
+        work.check(self._geometry)
+        self._fitting_shapes = shapes if fits_one_step([work], self._geometry) else ()
+        return bool(self._fitting_shapes)
 
     def length(self, layer: int = 0) -> int:
         with self._lock:

@@ -1,6 +1,7 @@
 """One view of NumPy, CuPy and torch arrays. Neither CuPy nor torch is imported: a caller who has their arrays has."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from ..kernels.abi import DTYPE_CODES, NUMPY_DTYPES
 
 # Kernels read and write these; other float types go through float32.
 KERNEL_DTYPES = {NUMPY_DTYPES[name]: name for name in ("float32", "float16", "bfloat16", "float64")}
+KERNEL_CODES = {dtype: DTYPE_CODES[name] for dtype, name in KERNEL_DTYPES.items()}
 
 
 class HostTensor:
@@ -33,9 +35,9 @@ class HostTensor:
 
 
 class GpuTensor:
-    """A strided view of GPU memory, which `source` keeps alive. Strides are in bytes."""
+    """A strided view of GPU memory, which `source` keeps alive. `fields` is its `Array` of abi.h."""
 
-    __slots__ = ("address", "device", "dtype", "index", "is_torch", "like", "shape", "source", "strides")
+    __slots__ = ("device", "fields", "index", "is_torch", "like", "shape", "source")
     on_gpu = True
 
     def __init__(
@@ -44,59 +46,72 @@ class GpuTensor:
         like: Any,
         is_torch: bool,
         device: int,
-        address: int,
         shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        dtype: str,
+        fields: tuple[int, ...],
         index: tuple[Any, ...] = (),
     ) -> None:
-        self.source, self.like, self.is_torch, self.device = source, like, is_torch, device
-        self.address, self.shape, self.strides, self.dtype = address, shape, strides, dtype
+        self.source, self.like, self.is_torch = source, like, is_torch
+        self.device, self.shape, self.fields = device, shape, fields
         self.index = index  # the subscripts that lead from `source` to this view, applied only if it is downloaded
 
-    def _view(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], subscript: Any) -> "GpuTensor":
-        address, index = self.address + offset * self.strides[0], (*self.index, subscript)
-        return GpuTensor(self.source, self.like, self.is_torch, self.device, address, shape, strides, self.dtype, index)
+    def _view(self, offset: int, shape: tuple[int, ...], subscript: Any) -> "GpuTensor":
+        fields = self.fields[0] + offset * self.fields[1], *self.fields[-1 - len(shape) :]
+        return GpuTensor(self.source, self.like, self.is_torch, self.device, shape, fields, (*self.index, subscript))
 
     def tokens(self, start: int, stop: int) -> "GpuTensor":
         stop = min(stop, self.shape[0])
-        return self._view(start, (stop - start, *self.shape[1:]), self.strides, slice(start, stop))
+        return self._view(start, (stop - start, *self.shape[1:]), slice(start, stop))
 
     def unstack(self) -> "list[Tensor]":
-        return [self._view(i, self.shape[1:], self.strides[1:], i) for i in range(self.shape[0])]
-
-    def fields(self) -> tuple[int, ...]:
-        """As an `Array` of abi.h."""
-        return self.address, *self.strides, DTYPE_CODES[self.dtype]
+        return [self._view(i, self.shape[1:], i) for i in range(self.shape[0])]
 
     def to_host(self) -> np.ndarray:
         view = self.source
         for subscript in self.index:
             view = view[subscript]
-        return _torch_to_numpy(view.cpu(), self.dtype) if self.is_torch else view.get()
+        return _torch_to_numpy(view.cpu()) if self.is_torch else view.get()
 
 
 Tensor = HostTensor | GpuTensor
 
 
+_readers: dict[type, Callable[[str, Any], Tensor]] = {}
+
+
 def as_tensor(what: str, array: Any) -> Tensor:
-    if isinstance(array, np.ndarray):
-        if array.dtype not in KERNEL_DTYPES:
-            _check_float(what, array.dtype)
-        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
-            raise InvalidRequest(f"{what} is a masked array, whose mask would be ignored: pass a plain one")
-        return HostTensor(array, array)
+    return (_readers.get(type(array)) or _find_reader(what, type(array)))(what, array)
+
+
+def _find_reader(what: str, kind: type) -> Callable[[str, Any], Tensor]:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and isinstance(array, torch.Tensor):
-        return _from_torch(what, array)
-    if cupy and isinstance(array, cupy.ndarray):
-        source = array
-        if array.dtype not in KERNEL_DTYPES:
-            _check_float(what, array.dtype)
-            source = array.astype(np.float32)
-        data, dtype = source.data, KERNEL_DTYPES[source.dtype]
-        return GpuTensor(source, array, False, data.device_id, data.ptr, source.shape, source.strides, dtype)
-    raise InvalidRequest(f"{what} must be a NumPy, CuPy or torch array, not {type(array).__name__}")
+    if issubclass(kind, np.ma.MaskedArray):
+        raise InvalidRequest(f"{what} is a masked array, whose mask would be ignored: pass a plain one")
+    if issubclass(kind, np.ndarray):
+        _readers[kind] = _from_numpy
+    elif torch and issubclass(kind, torch.Tensor):
+        for dtype, name in KERNEL_DTYPES.items():
+            _torch_dtypes[getattr(torch, name)] = DTYPE_CODES[name], dtype.itemsize
+        _readers[kind] = _from_torch
+    elif cupy and issubclass(kind, cupy.ndarray):
+        _readers[kind] = _from_cupy
+    else:
+        raise InvalidRequest(f"{what} must be a NumPy, CuPy or torch array, not {kind.__name__}")
+    return _readers[kind]
+
+
+def _from_numpy(what: str, array: np.ndarray) -> Tensor:
+    if array.dtype not in KERNEL_CODES:
+        _check_float(what, array.dtype)
+    return HostTensor(array, array)
+
+
+def _from_cupy(what: str, array: Any) -> Tensor:
+    source, code = array, KERNEL_CODES.get(array.dtype)
+    if code is None:
+        _check_float(what, array.dtype)
+        source, code = array.astype(np.float32), DTYPE_CODES["float32"]
+    data = source.data
+    return GpuTensor(source, array, False, data.device_id, source.shape, (data.ptr, *source.strides, code))
 
 
 def _check_float(what: str, dtype: np.dtype) -> None:
@@ -104,30 +119,28 @@ def _check_float(what: str, dtype: np.dtype) -> None:
         raise InvalidRequest(f"{what} must hold floating-point numbers, not dtype {dtype}")
 
 
-_torch_dtypes: dict[Any, tuple[str, int]] = {}
+_torch_dtypes: dict[Any, tuple[int, int]] = {}  # the code and the size
 
 
 def _from_torch(what: str, array: Any) -> Tensor:
-    if not _torch_dtypes:
-        torch = sys.modules["torch"]
-        _torch_dtypes.update({getattr(torch, name): (name, dtype.itemsize) for dtype, name in KERNEL_DTYPES.items()})
     source = array
     if array.dtype not in _torch_dtypes:
         if not array.is_floating_point():
             raise InvalidRequest(f"{what} must hold floating-point numbers, not dtype {array.dtype}")
         source = array.float()
-    dtype, item_bytes = _torch_dtypes[source.dtype]
     if source.is_cuda:
-        strides = tuple([stride * item_bytes for stride in source.stride()])
-        return GpuTensor(source, array, True, source.get_device(), source.data_ptr(), source.shape, strides, dtype)
+        code, item_bytes = _torch_dtypes[source.dtype]
+        fields = source.data_ptr(), *[stride * item_bytes for stride in source.stride()], code
+        return GpuTensor(source, array, True, source.get_device(), source.shape, fields)
     if not source.is_cpu:
         raise InvalidRequest(f"{what} is on the torch device {source.device}: move it to the CPU or an NVIDIA GPU")
-    return HostTensor(_torch_to_numpy(source, dtype), array)
+    return HostTensor(_torch_to_numpy(source), array)
 
 
-def _torch_to_numpy(tensor: Any, dtype: str) -> np.ndarray:
-    if dtype == "bfloat16":
-        return tensor.detach().view(sys.modules["torch"].int16).numpy().view(ml_dtypes.bfloat16)
+def _torch_to_numpy(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.numpy(force=True)
 
 

@@ -56,7 +56,8 @@ def gpu_methods(setting: Setting) -> tuple[Methods, Methods]:
     whole: Methods = {OURS: lambda: waited(setting.seq.attend(q))}
     topology = setting.backend.topology
     if topology.nodes == 1:
-        whole[f"{OURS}, in a graph"] = graph_of(lambda: setting.seq.attend(q))
+        fork = setting.seq.fork()  # eager calls on a captured sequence wait for the device
+        whole[f"{OURS}, in a graph"] = graph_of(lambda: fork.attend(q))
     nccl = gpu_baselines.Nccl(comm) if gpu_baselines.can_use_nccl(comm) else None
     if nccl:
         alone[f"{THREE}, NCCL"] = lambda: waited(nccl.three_all_reduces(out, lse))

@@ -13,6 +13,7 @@ from .. import reference
 from ..api.sequence import Sequence
 from ..api.store import Store
 from ..engine.engine import Engine
+from ..kernels.cuda.variants import BATCH_CAPACITIES
 from ..service.client import connect
 from ..service.spawn import spawn
 from .cases import Case, checked_error
@@ -32,6 +33,7 @@ def measure(tokens: int, clients: int, seconds: float, device: str) -> tuple[lis
         with spawn(1, device=device, cache_size=cache_size, endpoint_file=endpoint) as client:
             seq, step, error = _prepared(client, case, 0)
             rows = [Row("one step", OURS, _time_steps(seq, step, tokens), error)]
+            _compile_batch_kernels(client, seq, step)
             per_step = _time_clients(endpoint, case, clients, seconds)
             rows.append(Row(f"{clients} clients, per step", OURS, per_step))
             stats = client.stats()
@@ -45,6 +47,15 @@ def _prepared(store: Store, case: Case, seed: int) -> tuple[Sequence, list[Any],
     step: list[Any] = [case.random(rng, 1, heads) for heads in (case.q_heads, case.kv_heads, case.kv_heads)]
     out = seq.decode(*step)
     return seq, step, checked_error(OURS, out, reference.attention(step[0], *seq.read())[0], case.dtype)
+
+
+def _compile_batch_kernels(store: Store, seq: Sequence, step: list[Any]) -> None:
+    q, k, v = step
+    for count in BATCH_CAPACITIES:
+        forks = [seq.fork(0) for _ in range(count)]
+        store.decode(forks, [q] * count, [k[:0]] * count, [v[:0]] * count)
+        for fork in forks:
+            fork.free()
 
 
 def _time_steps(seq: Sequence, step: list[Any], tokens: int) -> float:

@@ -21,7 +21,8 @@ class Placement:
     def local_tokens(self, rank: int, length: int) -> int:
         """How many of the first `length` tokens the rank holds."""
         rounds, rest = divmod(length, self.ranks * PAGE_TOKENS)
-        return rounds * PAGE_TOKENS + min(max(rest - self._first_page(rank) * PAGE_TOKENS, 0), PAGE_TOKENS)
+        rest -= self._first_page(rank) * PAGE_TOKENS
+        return rounds * PAGE_TOKENS + (0 if rest < 0 else rest if rest < PAGE_TOKENS else PAGE_TOKENS)
 
     def local_pages(self, rank: int, length: int) -> int:
         return divide_up(self.local_tokens(rank, length), PAGE_TOKENS)

@@ -58,8 +58,14 @@ class Backend(abc.ABC):
     def synchronize(self) -> None:
         return
 
+    def take(self, work: Work, dtype: str) -> Work:
+        """The work with arrays that the kernels can read. `dtype` is the cache's."""
+        q, k, v = self.take_queries(work.q), work.k, work.v
+        if k and v:
+            k, v = self.take_tokens("k", k, dtype), self.take_tokens("v", v, dtype)
+        return Work(work.sequence, work.layer, q, k, v, work.at, work.later)
+
     def take_queries(self, q: Tensor) -> Tensor:
-        """`q` as the kernels can read it."""
         return HostTensor(host_queries(q), q.like)
 
     def take_tokens(self, what: str, tokens: Tensor, dtype: str) -> Tensor:

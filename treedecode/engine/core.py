@@ -229,16 +229,14 @@ class Core:
         backend.enter(works[0].q)
         placed: list[Placed] = []
         claims: list[Claim] = []
-        # Of numbers only, whose hashes are the same in every process.
-        signature = hash((options.causal, options.scale or 0, works[0].q.shape[1]))
+        # Ranks compare a hash of this. It holds only numbers, whose hashes are the same in every process.
+        call: tuple[float, ...] = options.causal, options.scale or 0, works[0].q.shape[1]
         for work in works:
             record = self._record(work.sequence)
             shard = record.shards[work.layer]
-            length, new_tokens = shard.length if work.later is None else shard.length + shard.filled, 0
-            work.q = backend.take_queries(work.q)
-            if work.k is not None and work.v is not None:
-                new_tokens = work.k.shape[0]
-                work.k, work.v = self._take_tokens(shard, work.k, work.v)
+            length = shard.length if work.later is None else shard.length + shard.filled
+            new_tokens = work.k.shape[0] if work.k else 0
+            if work.at is not None or length + new_tokens > shard.writable:
                 claims += _claims(shard, new_tokens, work.at)
             queries = work.q.shape[0] + (work.later or 0)
             if options.causal and 0 < length + new_tokens < queries:
@@ -247,11 +245,11 @@ class Core:
                     "append their keys first, or pass causal=False"
                 )
             live = self._live_address(record, work, new_tokens) if backend.capturing else 0
-            placed.append((work, shard, length, live))
-            signature = hash((signature, work.sequence, work.layer, length, new_tokens, queries))
+            placed.append((backend.take(work, shard.layout.dtype), shard, length, live))
+            call += work.sequence, work.layer, length, new_tokens, queries
         if claims:
             self._admission.admit(claims)
-        result = backend.step(placed, options, signature & 0xFFFFFFFF)
+        result = backend.step(placed, options, hash(call) & 0xFFFFFFFF)
         if not backend.capturing:
             for work, shard, _, _ in placed:
                 if work.k is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..api.options import Options
-from ..api.tensors import KERNEL_DTYPES, HostTensor, Tensor
+from ..api.tensors import KERNEL_CODES, HostTensor, Tensor
 from ..cache.pool import Table
 from ..cache.shard import Shard
 from ..combine.host import HostTree
@@ -74,7 +74,7 @@ class CpuBackend(Backend):
 
 def _describe(tensor: HostTensor) -> tuple[int, ...]:
     array = tensor.array
-    return array.ctypes.data, *array.strides, abi.DTYPE_CODES[KERNEL_DTYPES[array.dtype]]
+    return array.ctypes.data, *array.strides, KERNEL_CODES[array.dtype]
 
 
 def _instruction_set(wanted: str) -> str:

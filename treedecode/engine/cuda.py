@@ -7,8 +7,9 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from ..api.driver import Work
 from ..api.options import Options
-from ..api.tensors import KERNEL_DTYPES, GpuTensor, Tensor, cast_like, empty_like, from_host
+from ..api.tensors import GpuTensor, Tensor, cast_like, empty_like, from_host
 from ..cache.pool import Table
 from ..cache.shard import Shard
 from ..combine.gpu import GpuTree
@@ -88,9 +89,11 @@ class CudaBackend(Backend):
 
     def enter(self, tensor: Tensor | None) -> None:
         self._callers_index = runtime.getDevice()
-        runtime.setDevice(self.index)
-        self._first_array = tensor if isinstance(tensor, GpuTensor) else None
-        self.capturing = self.streams.follow(tensor.is_torch) if isinstance(tensor, GpuTensor) else self.streams.stay()
+        runtime.setDevice(self.index)  # also where it seems current: a new thread has no context until this
+        if isinstance(tensor, GpuTensor):
+            self._first_array, self.capturing = tensor, self.streams.follow(tensor.is_torch)
+        else:
+            self.capturing = self.streams.stay()
         if self.capturing and tensor is not None and self.topology.nodes > 1:
             raise InvalidRequest("a CUDA graph cannot hold MPI calls: capture needs all ranks on one node")
 
@@ -105,6 +108,19 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         runtime.streamSynchronize(self.streams.current)
+
+    def take(self, work: Work, dtype: str) -> Work:
+        """Passes the usual works through at a glance: all arrays on this GPU, or all on the host and as stored."""
+        tensors: Any = (work.q, work.k, work.v) if work.k else (work.q,)
+        first, stored = self._first_array, abi.NUMPY_DTYPES[dtype]
+        for tensor in tensors:
+            if tensor.on_gpu:
+                usual = first and tensor.device == self.index and tensor.is_torch == first.is_torch
+            else:
+                usual = not self.capturing and tensor.array.dtype is stored and stored.itemsize > 1
+            if not usual:
+                return super().take(work, dtype)
+        return work
 
     def take_queries(self, q: Tensor) -> Tensor:
         return q if self._is_in_place("q", q) else super().take_queries(q)
@@ -126,7 +142,7 @@ class CudaBackend(Backend):
         return True
 
     def _describe(self, tensor: Any) -> tuple[int, ...]:
-        return tensor.fields() if tensor.on_gpu else self._staging.put(tensor.array)
+        return tensor.fields if tensor.on_gpu else self._staging.put(tensor.array)
 
     def make_live(self, shards: list[Shard]) -> LiveShards:
         self._live.append(DeviceShards(shards, self.streams))
@@ -184,15 +200,16 @@ class CudaBackend(Backend):
         """Arrays for the output and the log-sum-exp, and their `Output` of abi.h."""
         shape = tokens, q.shape[1], layout.value_dim
         if not q.on_gpu:
-            out, address = self._staging.take(shape, q.array.dtype)
-            lse, lse_address = self._staging.take(shape[:2], FLOAT32) if with_lse else (None, 0)
-            return out, lse, (address, lse_address, abi.DTYPE_CODES[KERNEL_DTYPES[out.dtype]], layout.value_dim)
-        out, lse = empty_like(q.source, shape), empty_like(q.source, shape[:2], float32=True) if with_lse else None
+            out, fields = self._staging.take(shape, q.array.dtype)
+            lse, (lse_address, *_) = self._staging.take(shape[:2], FLOAT32) if with_lse else (None, (0,))
+            return out, lse, (fields[0], lse_address, fields[-1], layout.value_dim)
         if q.is_torch:
-            addresses = out.data_ptr(), 0 if lse is None else lse.data_ptr()
+            out, lse = q.source.new_empty(shape), empty_like(q.source, shape[:2], float32=True) if with_lse else None
+            address, lse_address = out.data_ptr(), 0 if lse is None else lse.data_ptr()
         else:
-            addresses = out.data.ptr, 0 if lse is None else lse.data.ptr
-        return out, lse, (*addresses, abi.DTYPE_CODES[q.dtype], layout.value_dim)
+            out, lse = cupy.ndarray(shape, q.source.dtype), cupy.ndarray(shape[:2], FLOAT32) if with_lse else None
+            address, lse_address = out.data.ptr, 0 if lse is None else lse.data.ptr
+        return out, lse, (address, lse_address, q.fields[-1], layout.value_dim)
 
     def close(self) -> None:
         with cupy.cuda.Device(self.index):

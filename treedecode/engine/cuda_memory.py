@@ -1,13 +1,15 @@
 """Host data as a GPU rank's kernels see it: page tables, live shards and staged arrays."""
 
+import functools
 import struct
+from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from ..api.tensors import KERNEL_DTYPES
+from ..api.tensors import KERNEL_CODES
 from ..cache.pool import Table
 from ..cache.shard import Shard
 from ..kernels import abi
@@ -73,17 +75,21 @@ class Staging:
     """Pinned host memory that kernels read and write in place, which for a step is faster than any copy."""
 
     def __init__(self) -> None:
-        self._buffer = cupyx.empty_pinned(abi.STAGING_BYTES, np.uint8)
-        self._address = self._buffer.ctypes.data
+        buffer = cupyx.empty_pinned(abi.STAGING_BYTES, np.uint8)
+        self._slot = functools.lru_cache(maxsize=4096)(functools.partial(_slot, buffer))
         self.used = 0  # set to 0 again once the stream has been waited for
 
-    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, int]:
-        array, address = np.ndarray(shape, dtype, self._buffer, self.used), self._address + self.used
-        self.used += (array.nbytes + 127) & -128
-        return array, address
+    def take(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, tuple[int, ...]]:
+        """Room for an array, and its `Array` of abi.h."""
+        array, fields, self.used = self._slot(self.used, shape, dtype)
+        return array, fields
 
     def put(self, source: np.ndarray) -> tuple[int, ...]:
-        """Returns the copy's `Array` of abi.h."""
-        array, address = self.take(source.shape, source.dtype)
+        array, fields, self.used = self._slot(self.used, source.shape, source.dtype)
         array[...] = source
-        return address, *array.strides, abi.DTYPE_CODES[KERNEL_DTYPES[source.dtype]]
+        return fields
+
+
+def _slot(buffer: np.ndarray, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, Any, int]:
+    array = np.ndarray(shape, dtype, buffer, offset)
+    return array, (array.ctypes.data, *array.strides, KERNEL_CODES[dtype]), offset + (array.nbytes + 127 & -128)

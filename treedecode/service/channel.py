@@ -11,7 +11,7 @@ from ..errors import Error, Unavailable
 from . import protocol
 from .protocol import Frame, Header
 
-SPIN_SECONDS = 3e-4  # waking a sleeping process can take as long as a short step
+SPIN_SECONDS = 5e-4  # waking a sleeping process can take as long as a short step
 
 
 class Channel:
@@ -34,6 +34,7 @@ class Channel:
             raise
 
     def request(self, header: Header, arrays: list[np.ndarray] | None = None) -> Frame:
+        """The reply's arrays last until the next request."""
         if self.closed:
             raise Unavailable(self.closed)
         parts = protocol.encode(header, arrays or [])
@@ -53,22 +54,26 @@ class Channel:
         protocol.send_some(self._socket, parts)
         start = time.monotonic()
         while True:
-            self._wait(bool(parts), start)
-            if parts:
+            if parts or not self._spun_until_readable(start):
+                self._sleep_until_ready(select.POLLIN | select.POLLOUT if parts else select.POLLIN)
                 protocol.send_some(self._socket, parts)
             for frame in self._reader.receive():
                 if "working" not in frame.header:
                     self._spin = time.monotonic() - start < SPIN_SECONDS
                     return frame
 
-    def _wait(self, to_send: bool, start: float) -> None:
-        self._poll.modify(self._socket, select.POLLIN | select.POLLOUT if to_send else select.POLLIN)
+    def _spun_until_readable(self, start: float) -> bool:
         while self._spin and time.monotonic() - start < SPIN_SECONDS:
             if self._poll.poll(0):
-                return
+                return True
             os.sched_yield()
+        return False
+
+    def _sleep_until_ready(self, events: int) -> None:
+        self._poll.modify(self._socket, events)
         if not self._poll.poll(1000 * self._timeout):
             raise TimeoutError(f"the service was silent for the timeout of {self._timeout:g} s")
+        self._poll.modify(self._socket, select.POLLIN)
 
     def close(self, reason: str = "the client is closed") -> None:
         self.closed = self.closed or reason

@@ -123,7 +123,7 @@ class RemoteDriver:
     def read(self, sequence: int, layer: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         header = {"op": "read", "sequences": [sequence], "layer": layer, "start": start, "stop": stop}
         k, v = self._channel.request(header).arrays
-        return k, v
+        return k.copy(), v.copy()
 
     def append(self, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
         header = {"op": "append", "sequences": [sequence], "layer": layer, "at": at}
@@ -143,7 +143,9 @@ class RemoteDriver:
                 key: value for key, value in options._asdict().items() if value != getattr(DEFAULTS, key)
             }
         results, like = self._channel.request(header, arrays).arrays, works[0].q.like
-        return from_host(like, results[0]), from_host(like, results[1], float32=True) if options.return_lse else None
+        return from_host(like, results[0].copy()), from_host(
+            like, results[1].copy(), True
+        ) if options.return_lse else None
 
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
         self._call("begin", sequences=sequences, layer=layer, tokens=tokens, at=at)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..api.driver import Work, check_batch, fits_one_step
+from ..api.driver import Work, check_batch, fits_one_step, step_rows
 from ..api.geometry import Geometry
 from ..api.options import Options, parse_options
 from ..api.sequence import optional_count, optional_name, token_count
@@ -54,9 +54,17 @@ class Step(NamedTuple):
     works: list[Work]
     geometry: Geometry
     options: Options
+    rows: int
+    tokens: int  # of queries
+    kind: tuple[Any, ...]  # steps of one kind can share a launch
 
 
 def parse_step(core: "Core", frame: Frame) -> Step:
+    frame.memo = frame.memo or _parse_step(core, frame)
+    return frame.memo
+
+
+def _parse_step(core: "Core", frame: Frame) -> Step:
     header, tensors = frame.header, iter([HostTensor(array, array) for array in frame.arrays])
     sequences, appends = header["sequences"], header["op"] == "decode"
     works, geometries = [], []
@@ -80,12 +88,14 @@ def parse_step(core: "Core", frame: Frame) -> Step:
             raise InvalidRequest("the queries of one step must have one dtype")
     if not fits_one_step(works, geometries[0]):
         raise InvalidRequest("the step is empty, has unequal head counts, or is too large: send it in slices")
-    return Step(works, geometries[0], parse_options(_map(header, "options")))
+    options, q = parse_options(_map(header, "options")), frame.arrays[0]
+    kind = appends, geometries[0].layout, options, q.dtype, q.shape[1]
+    return Step(works, geometries[0], options, step_rows(works), sum(work.q.shape[0] for work in works), kind)
 
 
 def _step(core: "Core", frame: Frame) -> Frame:
-    works, _, options = parse_step(core, frame)
-    out, lse = core.step(works, options)
+    step = parse_step(core, frame)
+    out, lse = core.step(step.works, step.options)
     return Frame({}, [out] if lse is None else [out, lse])
 
 

@@ -67,7 +67,7 @@ class Connection:
 
     def reply(self, frame: Frame) -> None:
         with self._sending:
-            self._outbox += protocol.encode(*frame)
+            self._outbox += protocol.encode(frame.header, frame.arrays)
             self._owed_reply, self._reply_in_outbox = False, True
             self._flush()
 

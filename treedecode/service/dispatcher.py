@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import checks
-from ..api.driver import step_rows
 from ..engine.catalog import freed
 from ..errors import Error, InvalidRequest, Unavailable
 from ..kernels.abi import STEP_SEQUENCES
@@ -53,6 +52,9 @@ class Dispatcher:
         requests, self.waiting = self.waiting + arrived, []
         steps: dict[tuple[Any, ...], list[StepRequest]] = {}
         for session, frame in requests:
+            if frame.memo and not self._holders:  # this very step has passed the checks before
+                steps.setdefault(frame.memo.kind, []).append((session, frame, frame.memo))
+                continue
             try:
                 command = commands.command_for(frame)
                 self._check_access(session, frame)
@@ -60,10 +62,8 @@ class Dispatcher:
                     self.waiting.append((session, frame))
                 elif command.batched and command.arrays:
                     step = commands.parse_step(self._core, frame)
-                    self._check_later(session, step)
-                    q = frame.arrays[0]
-                    kind = frame.header["op"], step.geometry.layout, step.options, q.dtype, q.shape[1]
-                    steps.setdefault(kind, []).append((session, frame, step))
+                    self._check_later(session, frame, step)
+                    steps.setdefault(step.kind, []).append((session, frame, step))
                 else:
                     self._run_steps(steps)  # this request might hold or free what those are about
                     session.reply(self._run(session, frame))
@@ -102,11 +102,16 @@ class Dispatcher:
             if not upload or header.get("layer") != upload.layer or header["sequences"][0] not in upload.sequences:
                 raise InvalidRequest(f"{header['op']} needs an open upload of that sequence and layer")
             if header["op"] == "end":
-                header.update(upload._asdict(), commit=checks.flag("commit", header.get("commit")))
+                checks.flag("commit", header.get("commit"))
+                if header["sequences"] != upload.sequences:
+                    raise InvalidRequest("end must name the sequences that begin named")
 
-    def _check_later(self, session: Session, step: commands.Step) -> None:
+    def _check_later(self, session: Session, frame: Frame, step: commands.Step) -> None:
         for work in step.works:
-            if work.later is not None and self._holders.get(work.sequence) is not session:
+            if work.later is None:
+                continue
+            frame.memo = None  # it is right only while the upload lasts
+            if self._holders.get(work.sequence) is not session:
                 raise InvalidRequest("later needs an open upload of that sequence")
 
     def _run(self, session: Session, frame: Frame) -> Frame:
@@ -137,22 +142,22 @@ class Dispatcher:
             rows = 0
             for request in steps.pop(next(iter(steps))):
                 _, frame, step = request
-                more, more_rows = frame.header["sequences"], step_rows(step.works)
-                full = rows + more_rows > step.geometry.step_rows or len(sequences) + len(more) > STEP_SEQUENCES
+                more = frame.header["sequences"]
+                full = rows + step.rows > step.geometry.step_rows or len(sequences) + len(more) > STEP_SEQUENCES
                 if full or not sequences.isdisjoint(more):
                     self._run_batch(batch)
                     batch, sequences, rows = [], set(), 0
                 batch.append(request)
                 sequences.update(more)
-                rows += more_rows
+                rows += step.rows
             self._run_batch(batch)
 
     def _run_batch(self, batch: list[StepRequest]) -> None:
         """One launch and one combine for several clients."""
         if self._relay:
-            self._relay.send(_merged([frame for _, frame, _ in batch]))
+            self._relay.send(_merged([frame for _, frame, _ in batch]) if batch[1:] else batch[0][1])
         try:
-            results = self._core.step([work for _, _, step in batch for work in step.works], batch[0][2].options)
+            out, lse = self._core.step([work for _, _, step in batch for work in step.works], batch[0][2].options)
         except Unavailable:
             raise
         except Error as error:
@@ -165,8 +170,8 @@ class Dispatcher:
             return
         start = 0
         for session, _, step in batch:
-            stop = start + sum([work.q.shape[0] for work in step.works])
-            session.reply(Frame({}, [result[start:stop] for result in results if result is not None]))
+            stop = start + step.tokens
+            session.reply(Frame({}, [out[start:stop]] if lse is None else [out[start:stop], lse[start:stop]]))
             start = stop
 
 

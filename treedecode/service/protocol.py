@@ -3,7 +3,8 @@
 import math
 import socket
 import struct
-from typing import Any, NamedTuple
+import threading
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -17,6 +18,7 @@ PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, payload bytes
 ALIGNMENT = 16
 MAX_HELLO_BYTES = 1 << 10
 MAX_FRAME_BYTES = abi.STAGING_BYTES
+CACHED_FRAMES, CACHED_HEADER_BYTES = 256, 1 << 10  # a frame for each layer of any model
 SMALL_BYTES = 1 << 16  # below this, copying is cheaper than another system call
 
 WIRE_DTYPES = {name: abi.NUMPY_DTYPES[name] for name in ("float32", "float16", "bfloat16")}
@@ -41,9 +43,20 @@ class ProtocolError(Exception):
     """The bytes are no frame, so the connection cannot go on."""
 
 
-class Frame(NamedTuple):
-    header: Header
-    arrays: list[np.ndarray]
+class Frame:
+    __slots__ = ("arrays", "header", "memo")
+
+    def __init__(self, header: Header, arrays: list[np.ndarray]) -> None:
+        self.header, self.arrays = header, arrays
+        self.memo: Any = None  # what its receiver has worked out, for when a `FrameCache` yields it again
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.pack = msgpack.Packer().pack  # making a packer takes ten times as long as using it
+
+
+_thread = _PerThread()
 
 
 def _aligned(size: int) -> int:
@@ -53,16 +66,15 @@ def _aligned(size: int) -> int:
 def encode(header: Header, arrays: list[np.ndarray]) -> list[Part]:
     """The frame's bytes, in one part if it is small."""
     parts: list[Any] = [b"", b"", b""]
-    payload_bytes = 0
+    payload_bytes, described = 0, []
     for array in arrays:
         size = array.nbytes
         parts.append(array.tobytes() if size < SMALL_BYTES else np.ascontiguousarray(array).view(np.uint8).ravel().data)
         if size % ALIGNMENT:
             parts.append(bytes(-size % ALIGNMENT))
-        payload_bytes += _aligned(size)
-    if arrays:
-        header = {**header, "arrays": [(WIRE_NAMES[array.dtype], array.shape) for array in arrays]}
-    packed = msgpack.packb(header)
+        payload_bytes += size + -size % ALIGNMENT
+        described.append((WIRE_NAMES[array.dtype], array.shape))
+    packed = _thread.pack({**header, "arrays": described} if arrays else header)
     parts[:3] = PREFIX.pack(MAGIC, len(packed), payload_bytes), packed, bytes(-len(packed) % ALIGNMENT)
     return [b"".join(parts)] if payload_bytes < 4 * SMALL_BYTES else [b"".join(parts[:3]), *parts[3:]]
 
@@ -98,12 +110,39 @@ def decode(buffer: memoryview) -> Frame:
     return Frame(header, arrays)
 
 
+class FrameCache:
+    """Decodes the frames that come to lie at the start of one buffer.
+
+    A decoding loop sends the same few headers over and over. For each, one `Frame` is made, whose arrays show
+    whatever the buffer holds now.
+    """
+
+    def __init__(self, buffer: memoryview) -> None:
+        self._buffer = buffer
+        self._frames: dict[bytes, tuple[Frame, int]] = {}
+
+    def frame(self, held: int | None = None) -> Frame | None:
+        """None unless the buffer holds exactly one frame in its first `held` bytes, where that is given."""
+        key = self._buffer[: PREFIX.size + min(PREFIX.unpack_from(self._buffer)[1], CACHED_HEADER_BYTES)].tobytes()
+        frame, size = self._frames.get(key) or (None, frame_size(self._buffer))
+        if held is not None and held != size:
+            return None
+        if frame is None:
+            frame = decode(self._buffer[:size])
+            if len(self._frames) == CACHED_FRAMES:
+                self._frames.clear()
+            if len(key) < PREFIX.size + CACHED_HEADER_BYTES:
+                self._frames[key] = frame, size
+        return frame
+
+
 class FrameReader:
-    """Assembles frames from a non-blocking socket. A small frame takes one system call."""
+    """Assembles frames from a non-blocking socket. A small one's arrays last only until the next `receive`."""
 
     def __init__(self, connection: socket.socket, limit: int) -> None:
         self._socket, self.limit = connection, limit
         self._inbox, self._held = memoryview(bytearray(SMALL_BYTES)), 0
+        self._cache = FrameCache(self._inbox)
         self._frame: memoryview | None = None
         self._filled = 0
 
@@ -117,6 +156,9 @@ class FrameReader:
             return [decode(frame)]
 
         self._held += self._read_into(self._inbox[self._held : min(self.limit, SMALL_BYTES)])
+        if self._held >= PREFIX.size and (only := self._cache.frame(self._held)):
+            self._held = 0
+            return [only]
         frames, start = [], 0
         while self._held - start >= PREFIX.size:
             size = frame_size(self._inbox[start:], self.limit)

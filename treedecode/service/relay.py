@@ -20,6 +20,7 @@ class Relay:
         self._memory = share(topology, counters_bytes + protocol.MAX_FRAME_BYTES)
         self._buffer = self._memory[counters_bytes:]
         self._view = self._buffer.data
+        self._frames = protocol.FrameCache(self._view)
         base = self._memory.ctypes.data
         self._never_failed, self._posted, *self._done = range(base, base + counters_bytes, COUNTER_BYTES)
         self._count = 0
@@ -29,7 +30,7 @@ class Relay:
         """Rank 0 only."""
         self._await_readers()
         size = 0
-        for part in protocol.encode(*frame):
+        for part in protocol.encode(frame.header, frame.arrays):
             self._view[size : size + len(part)] = part
             size += len(part)
         self._spread(self._topology.timeout)
@@ -43,7 +44,9 @@ class Relay:
             self._native.td_signal(self._done[self._topology.node.rank], self._count)
             self._count += 1
             self._native.td_await(self._posted, self._count, self._never_failed, math.inf)
-        return protocol.decode(self._view[: protocol.frame_size(self._view)])
+        frame = self._frames.frame()
+        assert frame
+        return frame
 
     def _await_readers(self) -> None:
         for done in self._done[1:]:

@@ -78,7 +78,7 @@ DEVICE void attend_tiles(const Parameters& parameters, const Segment& segment) {
     tile += WARPS * segment.tile_stride;
     look_up();
     attention.attend(address, position, [&] {
-      if (PREFETCH && tile < segment.stop_tile) prefetch<TILE_BYTES>(next_address);
+      if (PREFETCH && tile < segment.stop_tile && lane_index() == 0) prefetch<TILE_BYTES>(next_address);
     });
   }
   STAMP(4)
@@ -126,7 +126,7 @@ DEVICE void merge_segment(const Parameters& parameters, const Segment& segment) 
         return load_state((float*)warp_states + warp * UNIT_FLOATS + row * STATE_WIDTH, VALUE_DIM, dim);
       },
       [&](int row, int dim, const State& state) {
-        if (segment.splits > 1) store_state(partial(segment.split, row), VALUE_DIM, dim, state);
+        if (__builtin_expect(segment.splits > 1, 1)) store_state(partial(segment.split, row), VALUE_DIM, dim, state);
         else deliver(row, dim, state);
       });
   if (segment.splits == 1) return;
@@ -154,19 +154,7 @@ DEVICE void advance_live_shards(const Parameters& parameters) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attend(const __grid_constant__ Parameters parameters) {
   STAMP(0)
-#if EARLY && MAX_BATCH == 1
-  schedule.start(parameters);
-  __syncthreads();
-  {
-    Segment segment = schedule.segment(parameters);
-    int tile = first_tile_of_warp(segment);
-    if (tile < segment.stop_tile) {
-      const char* address = tile_address(parameters.step, schedule.shard(0).blocks, segment.head, tile);
-      if (EARLY == 1 ? warp_index() < WARPS / 4 : EARLY == 2 ? warp_index() < WARPS / 2 : true) prefetch<TILE_BYTES>(address);
-    }
-  }
-  __syncthreads();
-#endif
+  if (STARTS_EARLY && EARLY_KIB && warp_index() == WARPS - 2) schedule.prefetch_first_tiles(parameters);
   STAMP(1)
   wait_for_previous_kernel();
   let_next_kernel_start();

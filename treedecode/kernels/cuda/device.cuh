@@ -67,14 +67,11 @@ DEVICE uint4 load_streaming(const char* address) {
   return x;
 }
 
-// Asks L2 for BYTES bytes. The whole warp calls this.
+// Asks L2 for BYTES bytes in one request, from Hopper on.
 template <int BYTES>
 DEVICE void prefetch(const char* address) {
 #if __CUDA_ARCH__ >= 900
-  if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "n"(BYTES));
-#else
-  for (int offset = lane_index() * 128; offset < BYTES; offset += 32 * 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address + offset));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "n"(BYTES));
 #endif
 }
 

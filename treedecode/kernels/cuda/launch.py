@@ -84,12 +84,13 @@ class Kernel:
         self._arguments = (c_void_p * 1)(ctypes.addressof(self.parameters))
         self._config: Any = ctypes.create_string_buffer(CONFIG.size)
         self._shared_bytes, self._can_start_early = shared_bytes, gpu.arch >= 90
-        self._launch, self._attributes = driver().cuLaunchKernelEx, ctypes.addressof(START_EARLY)
+        self._launch = driver().cuLaunchKernelEx
+        self._configured: tuple[Any, ...] = ()
 
     def launch(self, stream: int, grid: Grid, threads: int, start_early: bool = False) -> None:
         """With `start_early` the kernel must call wait_for_previous_kernel()."""
-        attributes = start_early and self._can_start_early
-        CONFIG.pack_into(
-            self._config, 0, *grid, threads, 1, 1, self._shared_bytes, stream, self._attributes, attributes
-        )
+        if (stream, grid, threads, start_early) != self._configured:
+            self._configured = stream, grid, threads, start_early
+            attributes = ctypes.addressof(START_EARLY), start_early and self._can_start_early
+            CONFIG.pack_into(self._config, 0, *grid, threads, 1, 1, self._shared_bytes, stream, *attributes)
         check(self._launch(self._config, self._function, self._arguments, None))

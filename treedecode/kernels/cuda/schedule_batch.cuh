@@ -15,6 +15,8 @@ struct Schedule {
   long long stretch, next, end;
   Segment current;
 
+  DEVICE void prefetch_first_tiles(const Parameters&) const {}  // which those are takes the whole plan
+
   // The whole block calls this, and `advance`. Both return whether the block has a segment to do.
   DEVICE bool start(const Parameters& parameters) {
     // Neighbouring sequences go to different warps: lanes of one warp would read the parameters one at a time.

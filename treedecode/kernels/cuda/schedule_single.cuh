@@ -7,6 +7,15 @@ struct Schedule {
   Shard only_shard;
   int tiles;
 
+  // One warp calls this, so that memory is at work while the previous kernel ends and the queries are read.
+  // Asking for more would hold up the queries. A live length may still change, which can only make this miss.
+  DEVICE void prefetch_first_tiles(const Parameters& parameters) const {
+    Shard early = read_shard(parameters.works[0]);
+    int tile = blockIdx.x + lane_index() * gridDim.x;
+    if (lane_index() < (EARLY_KIB << 10) / TILE_BYTES && tile < tiles_of(early, 0))
+      prefetch<TILE_BYTES>(tile_address(parameters.step, early.blocks, blockIdx.z, tile));
+  }
+
   // The whole block calls this. `shard` and the segment's `stop_tile` are ready after the next barrier.
   DEVICE bool start(const Parameters& parameters) {
     if (threadIdx.x == 32 * WARPS - 1) {  // the first warps are busy with the queries

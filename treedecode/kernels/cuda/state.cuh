@@ -66,14 +66,15 @@ DEVICE void finish(const Output& output, long long row, int dim, const State& st
   long long first = row * output.value_dim + dim;
   // One wide store where it fits: the output may lie across PCIe, where each store is a packet.
   bool whole = output.value_dim % 4 == 0 && dim < output.value_dim;
-  if (whole && (output.dtype == BFLOAT16 || output.dtype == FLOAT16)) {
+  if (__builtin_expect(whole && (output.dtype == BFLOAT16 || output.dtype == FLOAT16), 1)) {
     auto narrow = [&](int i) { return output.dtype == BFLOAT16 ? to_bfloat16(x[i]) : to_float16(x[i]); };
     ((ushort4*)output.data)[first / 4] = {narrow(0), narrow(1), narrow(2), narrow(3)};
   } else if (whole && output.dtype == FLOAT32) {
     ((float4*)output.data)[first / 4] = {x[0], x[1], x[2], x[3]};
   } else {
-    UNROLL for (int i = 0; i < 4; i++)
-      if (dim + i < output.value_dim) store_number(output.data, first + i, x[i], output.dtype);
+#pragma unroll 1
+    for (int i = 0; i < min(4, output.value_dim - dim); i++)
+      store_number(output.data, first + i, i == 0 ? x[0] : i == 1 ? x[1] : i == 2 ? x[2] : x[3], output.dtype);
   }
   if (dim == 0 && output.lse) output.lse[row] = state.max + logf(state.denominator);
 }

@@ -19,7 +19,15 @@ class Variant(NamedTuple):
 
     def defines(self, layout: Layout) -> dict[str, int]:
         shape = {"TENSOR_CORES": int(self.tensor_cores), "ROWS": self.rows, "WARPS": self.warps}
-        tuning = {"EARLY": 0, "PREFETCH": int(not self.tensor_cores), "MIN_BLOCKS": 1, "STAMPS": 0, "COST_KIB": 96, "SHARERS": 4, "SPLITS_AT_ONCE": 16} | TUNING
+        tuning = {
+            "EARLY_KIB": 32,
+            "PREFETCH": int(self.tensor_cores),
+            "MIN_BLOCKS": 1,
+            "STAMPS": 0,
+            "COST_KIB": 128,
+            "SHARERS": 1,
+            "SPLITS_AT_ONCE": 16,
+        } | TUNING
         return layout_defines(layout) | tuning | shape | {"MAX_BATCH": self.max_batch}
 
     def for_batches(self) -> "Variant":
@@ -43,7 +51,7 @@ def choose_variant(layout: Layout, arch: int, shared_limit: int, head_rows: int,
     # As many warps as leave each thread registers for a whole tile in flight and for its share of the numerator.
     value_dim = divide_up(value_dim * layout.item_bytes, 128) * 128 // layout.item_bytes
     registers = (key_dim + value_dim) * layout.item_bytes // 8 + divide_up(rows, 8) * value_dim // 4
-    variant = Variant(True, rows, TUNING.get("WARPS", 16 if registers <= 96 else 8), max_batch)
+    variant = Variant(True, rows, TUNING.get("WARPS", 8), max_batch)
     return variant if variant.shared_bytes(layout) <= shared_limit - STATIC_SHARED_BYTES else variant._replace(warps=8)
 
 
