@@ -15,7 +15,7 @@ from ..api.sequence import Sequence
 from ..api.tensors import as_tensor
 from ..engine.engine import Engine
 from ..kernels.abi import NUMPY_DTYPES
-from ..kernels.cuda.launch import Gpu, Kernel
+from ..kernels.cuda.launch import Kernel, current_gpu
 from .cases import Case, checked_error
 from .graphs import time_in_graph
 from .internals import backend_of
@@ -81,7 +81,7 @@ def _time_ours(name: str, case: Case, kernel: str, q: cupy.ndarray, k: cupy.ndar
         last = attend(0).get().reshape(q.shape)[:, -1]
         error = checked_error(OURS, last, expected_output(case, q, k, v), case.dtype)
         rows = [Row(name, OURS, time_in_graph(attend, case.copies), error)]
-        if Gpu.current().arch >= 90:
+        if current_gpu().arch >= 90:
             backend_of(engine).attention.start_early = False
             rows.append(Row(name, f"{OURS}, no dependent launch", time_in_graph(attend, case.copies)))
         return rows
@@ -94,7 +94,7 @@ def _attend_batch(seqs: list[Sequence], q: cupy.ndarray) -> cupy.ndarray:
 
 
 def _time_read(case: Case) -> float:
-    gpu, words = Gpu.current(), case.cache_bytes // 4
+    gpu, words = current_gpu(), case.cache_bytes // 4
     kernel = Kernel(gpu, Path(__file__).with_name("read.cu"), "read_only", {}, READ.size)
     buffers = [cupy.random.default_rng(copy).random(words, np.float32) for copy in range(case.copies)]
     sink = cupy.zeros(1, np.uint32)

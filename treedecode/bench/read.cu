@@ -10,7 +10,8 @@ extern "C" __global__ void read_only(const Parameters parameters) {
   constexpr int IN_FLIGHT = 4;
   long long threads = (long long)gridDim.x * blockDim.x;
   unsigned digest = 0;
-  for (long long first = blockIdx.x * blockDim.x + threadIdx.x; first < parameters.count; first += IN_FLIGHT * threads) {
+  long long first = blockIdx.x * blockDim.x + threadIdx.x;
+  for (; first < parameters.count; first += IN_FLIGHT * threads) {
     uint4 chunks[IN_FLIGHT] = {};
     for (int i = 0; i < IN_FLIGHT; i++)
       if (first + i * threads < parameters.count) chunks[i] = __ldcs(parameters.data + first + i * threads);

@@ -120,7 +120,8 @@ INLINE void attend_tile(const Task* task, int first_row, const char* tile, int p
   int tokens = task->length - position < TILE_TOKENS ? task->length - position : TILE_TOKENS, dim = 0;
   for (; dim + VALUE_VECTORS * LANES <= dims; dim += VALUE_VECTORS * LANES)
     weigh_values(values, scores, tokens, dim, VALUE_VECTORS, dims, dtype, item_bytes, &next, running);
-  for (; dim < dims; dim += LANES) weigh_values(values, scores, tokens, dim, 1, dims, dtype, item_bytes, &next, running);
+  for (; dim < dims; dim += LANES)
+    weigh_values(values, scores, tokens, dim, 1, dims, dtype, item_bytes, &next, running);
   if (item_bytes == 1) prefetch(&next, 2 * TILE_TOKENS * sizeof(float));
 }
 

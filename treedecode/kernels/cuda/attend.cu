@@ -1,5 +1,5 @@
 // One rank's whole step in one launch: store the new tokens, attend, and merge over warps and thread blocks.
-// Compiled for a DTYPE, KEY_DIM, VALUE_DIM, ROWS, WARPS, MAX_BATCH and TENSOR_CORES.
+// Compiled for a DTYPE, KEY_DIM and VALUE_DIM, and for the fields of a `Variant` of variants.py.
 #if MAX_BATCH == 1
 #include "schedule_single.cuh"
 #else
@@ -10,35 +10,34 @@
 #else
 #include "warp_portable.cuh"
 #endif
-#if STAMPS
-#define STAMP(i) if (threadIdx.x == 0) { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ((long long*)(parameters.targets.partials + 1000000))[((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * 16 + i] = t; }
-#else
-#define STAMP(i)
-#endif
 
 constexpr int THREADS = 32 * WARPS, UNIT_FLOATS = ROWS * STATE_WIDTH;
+constexpr int SHORT_BLOCK_TILES = (1 << 20) / TILE_BYTES;
 static_assert(MAX_BATCH <= THREADS);
 
 __shared__ Schedule schedule;
 __shared__ Queries queries;
 __shared__ bool merges_splits;
-extern __shared__ float4 warp_states[];  // [WARPS][UNIT_FLOATS / 4]
-
-DEVICE int first_tile_of_warp(const Segment& segment) { return segment.first_tile + warp_index() * segment.tile_stride; }
+extern __shared__ __align__(128) float4 warp_states[];  // [WARPS][UNIT_FLOATS / 4], then the feeds' buffers
 
 DEVICE void load_queries(const Parameters& parameters, const Segment& segment) {
   const Step& step = parameters.step;
   const Work& work = parameters.works[segment.sequence];
-#pragma unroll 1
-  for (int row = warp_index(); row < PADDED_ROWS; row += WARPS) {
+  constexpr int EACH = divide_up(PADDED_ROWS, WARPS);
+  WarpRow<KEY_DIM> rows[EACH];
+  UNROLL for (int i = 0; i < EACH; i++) {
     // Rows that only fill the operand are zero, and see what the last real one sees.
-    int index = segment.first_row + min(row, segment.rows - 1), group = parameters.targets.group;
-    int token = (index + 0.5f) * parameters.targets.inverse_group, head = (segment.head - token) * group + index;
-    queries.set(row, WarpRow<KEY_DIM>(work.q, token, head, row < segment.rows ? step.head_dim : 0), step.scale);
+    int row = warp_index() + i * WARPS, index = segment.first_row + min(row, segment.rows - 1);
+    if (row >= PADDED_ROWS) break;
+    int token = (index + 0.5f) * parameters.targets.inverse_group;
+    int head = (segment.head - token) * parameters.targets.group + index;
+    rows[i] = WarpRow<KEY_DIM>(work.q, token, head, row < segment.rows ? step.head_dim : 0);
     if (lane_index()) continue;
     queries.visible[row] = step.causal ? token + 1 - work.query_tokens - work.later_tokens : 0;
     queries.target[row] = work.first_row + token * step.q_heads + head;
   }
+  UNROLL for (int i = 0; i < EACH; i++)
+    if (warp_index() + i * WARPS < PADDED_ROWS) queries.set(warp_index() + i * WARPS, rows[i], step.scale);
 }
 
 // A block stores the new tokens of the tiles that it is about to read.
@@ -57,53 +56,66 @@ DEVICE void store_new_tokens(const Parameters& parameters, const Segment& segmen
     for (int item = warp_index(); item < 2 * (stop - first); item += WARPS)
       store_slot(parameters.step, work, shard, segment.head, first + item / 2, item % 2);
   }
+  TileFeed::publish();
   __syncthreads();
 }
 
-DEVICE void attend_tiles(const Parameters& parameters, const Segment& segment) {
+DEVICE int first_tile_of_warp(const Segment& segment) {
+  return segment.first_tile + warp_index() * segment.tile_stride;
+}
+
+// Null beyond the segment's end.
+DEVICE const char* find_tile(const Parameters& parameters, const Segment& segment, int tile) {
+  const int* blocks = schedule.shard(segment.sequence).blocks;
+  return tile < segment.stop_tile ? tile_address(parameters.step, blocks, segment.head, tile) : nullptr;
+}
+
+DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed) {
+  const Segment segment = schedule.segment(parameters, turn);
   const Shard& shard = schedule.shard(segment.sequence);
+  const int length = shard.length + parameters.works[segment.sequence].new_tokens, stride = WARPS * segment.tile_stride;
+  int tile = first_tile_of_warp(segment);
+  if (tile < segment.stop_tile) feed.request(find_tile(parameters, segment, tile));
+  // After a long kernel, an early start costs the next one more in uneven placement than it saves.
+  if (segment.stop_tile < SHORT_BLOCK_TILES * segment.tile_stride) let_next_kernel_start();
+  const char* following = nullptr;  // the warp's first tile of the next segment, which travels during the merge
+  if (STARTS_EARLY && schedule.has_segment(turn + 1)) {
+    const Segment next = schedule.segment(parameters, turn + 1);
+    following = find_tile(parameters, next, first_tile_of_warp(next));
+  }
+
   WarpAttention attention(queries);
-  const char* next_address = nullptr;
-  int next_position = 0, tile = first_tile_of_warp(segment);
-  auto look_up = [&] {
-    if (tile >= segment.stop_tile) return;
-    next_address = tile_address(parameters.step, shard.blocks, segment.head, tile);
-    next_position = slot_position(shard.positions, tile * TILE_TOKENS);
-  };
-  look_up();
-  while (tile < segment.stop_tile) {
-    const char* address = next_address;
-    int position = next_position - shard.length - parameters.works[segment.sequence].new_tokens;
-    if (queries.sees_none_of_tile(position)) break;
-    tile += WARPS * segment.tile_stride;
-    look_up();
-    attention.attend(address, position, [&] {
-      if (PREFETCH && tile < segment.stop_tile && lane_index() == 0) prefetch<TILE_BYTES>(next_address);
+  for (; tile < segment.stop_tile; tile += stride) {
+    const char* next = find_tile(parameters, segment, tile + stride);
+    int position = slot_position(shard.positions, tile * TILE_TOKENS);
+    attention.attend(feed.take(), position - length, [&] {
+      if (tile + stride < segment.stop_tile) feed.request(next);
+      else if (following && lane_index() == 0) prefetch<TILE_BYTES>(following);
     });
   }
-  STAMP(4)
   attention.store((float*)warp_states + warp_index() * UNIT_FLOATS);
 }
 
-// Merges `count` states of each row and hands each (row, dim, state) to `emit`. Neighbouring lanes share the parts,
-// and take AT_ONCE of them in a round.
+// Merges `count` states of each row, AT_ONCE in a round, and hands each (row, dim, state) to `emit`. A thread has
+// four dims of a row, or of two where there are more than the block has threads.
 template <int AT_ONCE, class Load, class Emit>
 DEVICE void merge_parts(int rows, int count, Load load, Emit emit) {
-  constexpr int QUADS = VALUE_DIM / 4, ITEMS = ROWS * QUADS;
-  constexpr int LANES = clamp(power_of_two_above(THREADS / ITEMS + 1) / 2, 1, SHARERS), EACH = divide_up(AT_ONCE, LANES);
+  constexpr int QUADS = VALUE_DIM / 4, EACH = ROWS * QUADS > THREADS && WARPS <= 8 && AT_ONCE <= 16 ? 2 : 1;
+  constexpr int APART = ROWS / EACH;
 #pragma unroll 1
-  for (unsigned item = threadIdx.x / LANES; item < round_up(ITEMS, 32 / LANES); item += THREADS / LANES) {
-    int row = item / QUADS, dim = item % QUADS * 4, lane = threadIdx.x % LANES;
-    State state;
+  for (unsigned item = threadIdx.x; item < min(rows, APART) * QUADS; item += THREADS) {
+    int row = item / QUADS, dim = item % QUADS * 4;
+    State states[EACH];
 #pragma unroll 1
-    for (int first = 0; first < count; first += EACH * LANES) {
-      State parts[EACH];
-      UNROLL for (int i = 0; i < EACH; i++)
-        if (row < rows && first + i * LANES + lane < count) parts[i] = load(first + i * LANES + lane, row, dim);
-      State round = merge_all<LANES>(parts);
-      state = first ? merge(state, round) : round;
+    for (int first = 0; first < count; first += AT_ONCE) {
+      State parts[EACH][AT_ONCE];
+      UNROLL for (int j = 0; j < EACH; j++)
+        UNROLL for (int i = 0; i < AT_ONCE; i++)
+          if (first + i < count && row + j * APART < rows) parts[j][i] = load(first + i, row + j * APART, dim);
+      UNROLL for (int j = 0; j < EACH; j++) states[j] = merge_all(states[j], parts[j]);
     }
-    if (row < rows && lane == 0) emit(row, dim, state);
+    UNROLL for (int j = 0; j < EACH; j++)
+      if (row + j * APART < rows) emit(row + j * APART, dim, states[j]);
   }
 }
 
@@ -132,15 +144,12 @@ DEVICE void merge_segment(const Parameters& parameters, const Segment& segment) 
   if (segment.splits == 1) return;
 
   __syncthreads();
-  STAMP(6)
   if (threadIdx.x == 0) merges_splits = arrive_last(targets.counters + 1 + segment.first_block, segment.splits);
   __syncthreads();
-  STAMP(7)
   if (!merges_splits) return;
   merge_parts<SPLITS_AT_ONCE>(
       segment.rows, segment.splits,
       [&](int split, int row, int dim) { return load_state_past_l1(partial(split, row), VALUE_DIM, dim); }, deliver);
-  STAMP(8)
 }
 
 // The block that is last to have read the live shards advances them. One warp calls this.
@@ -152,22 +161,21 @@ DEVICE void advance_live_shards(const Parameters& parameters) {
     advance_live_shard(parameters.works[sequence], schedule.shard(sequence));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) attend(const __grid_constant__ Parameters parameters) {
-  STAMP(0)
-  if (STARTS_EARLY && EARLY_KIB && warp_index() == WARPS - 2) schedule.prefetch_first_tiles(parameters);
-  STAMP(1)
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Parameters parameters) {
+  if (STARTS_EARLY && warp_index() == WARPS - 2) schedule.prefetch_first_tiles(parameters);
+  TileFeed feed((char*)warp_states + WARPS * UNIT_FLOATS * 4);
   wait_for_previous_kernel();
-  let_next_kernel_start();
-  STAMP(2)
-  for (bool more = schedule.start(parameters); more; more = schedule.advance(parameters)) {
-    load_queries(parameters, schedule.segment(parameters));
+  schedule.start(parameters);
+  for (int turn = 0; schedule.has_segment(turn); turn++) {
+    schedule.plan_segment(parameters, turn + 1);
+    load_queries(parameters, schedule.segment(parameters, turn));
     __syncthreads();
-    STAMP(3)
-    store_new_tokens(parameters, schedule.segment(parameters));
-    attend_tiles(parameters, schedule.segment(parameters));
+    store_new_tokens(parameters, schedule.segment(parameters, turn));
+    attend_tiles(parameters, turn, feed);
     __syncthreads();
-    STAMP(5)
-    merge_segment(parameters, schedule.segment(parameters));
+    merge_segment(parameters, schedule.segment(parameters, turn));
+    if (MAX_BATCH > 1) __syncthreads();
   }
-  if (parameters.works[0].live && parameters.works[0].new_tokens && warp_index() == WARPS - 1) advance_live_shards(parameters);
+  const Work& first = parameters.works[0];
+  if (first.live && first.new_tokens && warp_index() == WARPS - 1) advance_live_shards(parameters);
 }

@@ -9,8 +9,8 @@ import cupy
 from .. import abi
 from ..layout import Layout, divide_up
 from .compiler import SOURCES
-from .launch import Gpu, Grid, Kernel
-from .variants import MOST_UNIT_FLOATS, Variant, choose_variant, layout_defines, single_splits
+from .launch import Kernel, current_gpu
+from .variants import MOST_UNIT_FLOATS, Grid, Variant, choose_variant, layout_defines
 
 HEAD, WORK = struct.Struct(abi.STEP + abi.TARGETS), struct.Struct(abi.WORK)
 STORE = struct.Struct(abi.STEP + abi.WORK)
@@ -30,25 +30,19 @@ class Scratch:
 
 class Attention:
     def __init__(self, portable: bool) -> None:
-        self._gpu, self._portable = Gpu.current(), portable
+        self._gpu, self._portable = current_gpu(), portable
         self.start_early = True
         # Graphs have their own, so that a replay and an eager call on another stream cannot disturb each other.
-        self._scratch = [Scratch(2 * self._gpu.multiprocessors) for _ in ("eager", "captured")]
+        self._scratch = [Scratch(self._gpu.multiprocessors) for _ in ("eager", "captured")]
         self._attend_kernels: dict[tuple[Layout, Variant], Kernel] = {}
         self._store_kernels: dict[Layout, Kernel] = {}
         self._plan = functools.lru_cache(maxsize=1024)(self._make_plan)
 
     def _make_plan(self, layout: Layout, head_rows: tuple[int, ...]) -> tuple[Kernel, Grid, int]:
         gpu = self._gpu
-        variant = choose_variant(layout, gpu.arch, gpu.shared_bytes, max(head_rows), len(head_rows), self._portable)
-        row_groups = divide_up(head_rows[0], variant.rows)
-        splits = single_splits(gpu.multiprocessors, row_groups * layout.kv_heads)
-        if variant.max_batch == 1 and splits:
-            grid = splits, row_groups, layout.kv_heads
-        else:
-            variant, grid = variant.for_batches(), (gpu.multiprocessors, 1, 1)
+        variant, grid = choose_variant(layout, gpu, head_rows, self._portable)
         if (layout, variant) not in self._attend_kernels:
-            sizes = HEAD.size + variant.max_batch * WORK.size, variant.shared_bytes(layout)
+            sizes = HEAD.size + variant.max_batch * WORK.size, variant.shared_bytes(layout, gpu)
             kernel = Kernel(gpu, SOURCES / "attend.cu", "attend", variant.defines(layout), *sizes)
             self._attend_kernels[layout, variant] = kernel
         return self._attend_kernels[layout, variant], grid, 32 * variant.warps

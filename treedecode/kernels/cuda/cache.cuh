@@ -34,6 +34,7 @@ struct WarpRow {
   static constexpr int COUNT = divide_up(STORED_DIM, 32);
   float x[COUNT];
 
+  WarpRow() = default;
   DEVICE WarpRow(const Array& array, int token, int head, int dims) {
     const char* first = row_of(&array, token, head) + lane_index() * array.dim_stride;
     auto load_all = [&](auto load) {
@@ -77,8 +78,7 @@ DEVICE void store_slot(const Step& step, const Work& work, const Shard& shard, i
   char* tile = tile_address(step, shard.blocks, head, slot / TILE_TOKENS);
   if (token >= work.new_tokens) return;
   float* scales = (float*)(tile + SCALES_OFFSET) + 2 * within;
-  if (is_value)
-    WarpRow<VALUE_DIM>(work.v, token, head, step.value_dim).store(tile + VALUES_OFFSET + within * VALUE_BYTES, scales + 1);
-  else
-    WarpRow<KEY_DIM>(work.k, token, head, step.head_dim).store(tile + within * KEY_BYTES, scales);
+  char *key = tile + within * KEY_BYTES, *value = tile + VALUES_OFFSET + within * VALUE_BYTES;
+  if (is_value) WarpRow<VALUE_DIM>(work.v, token, head, step.value_dim).store(value, scales + 1);
+  else WarpRow<KEY_DIM>(work.k, token, head, step.head_dim).store(key, scales);
 }

@@ -81,7 +81,8 @@ class Exchange {
 };
 
 // Merges four dims of a row over all ranks, in rank order, so that every rank gets the same bits.
-DEVICE unsigned gather(const Exchange& exchange, int ranks, int offset, int dims, int dim, unsigned signature, State& state) {
+DEVICE unsigned gather(const Exchange& exchange, int ranks, int offset, int dims, int dim, unsigned signature,
+                       State& state) {
   constexpr int AT_ONCE = 4;
   for (int first = 0; first < ranks; first += AT_ONCE) {
     float4 numerators[AT_ONCE], trailers[AT_ONCE];

@@ -5,7 +5,7 @@ import struct
 from .. import abi
 from ..layout import divide_up
 from .compiler import SOURCES
-from .launch import Gpu, Kernel
+from .launch import Kernel, current_gpu
 
 HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ2i"), struct.Struct(abi.PEERS)
 THREADS = 256
@@ -13,7 +13,7 @@ THREADS = 256
 
 class Finish:
     def __init__(self) -> None:
-        self._kernel = Kernel(Gpu.current(), SOURCES / "combine.cu", "finish_states", {}, HEAD.size + PEERS.size)
+        self._kernel = Kernel(current_gpu(), SOURCES / "combine.cu", "finish_states", {}, HEAD.size + PEERS.size)
 
     def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...]) -> None:
         HEAD.pack_into(self._kernel.parameters, 0, *output, states, 0, rows, width)
@@ -22,7 +22,7 @@ class Finish:
 
 class CombinePeers:
     def __init__(self, ranks: int) -> None:
-        gpu = Gpu.current()
+        gpu = current_gpu()
         self._kernel = Kernel(gpu, SOURCES / "combine.cu", "combine_peers", {}, HEAD.size + PEERS.size)
         # All blocks must be resident while they wait, and leave room for peers that may share the GPU.
         self._most_blocks = max(gpu.multiprocessors // (2 * ranks), 1)

@@ -59,14 +59,6 @@ DEVICE void store_number(char* data, long long index, float x, int dtype) {
   else ((double*)data)[index] = x;
 }
 
-// The cache is read once per step, so it should displace nothing. Not `.nc`: a step reads tokens it has just stored.
-DEVICE uint4 load_streaming(const char* address) {
-  uint4 x;
-  asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(address));
-  return x;
-}
-
 // Asks L2 for BYTES bytes in one request, from Hopper on.
 template <int BYTES>
 DEVICE void prefetch(const char* address) {
@@ -91,6 +83,7 @@ DEVICE void let_next_kernel_start() {
 // block wrote before its last barrier is visible to that last one.
 DEVICE bool arrive_last(unsigned* counter, unsigned expected) {
   unsigned before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
   return before == expected - 1;
 }

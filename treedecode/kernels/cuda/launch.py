@@ -7,31 +7,23 @@ import struct
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 
 from .compiler import compile_source
+from .variants import Gpu, Grid
 
 CONFIG = struct.Struct("7IQQI0Q")  # CUlaunchConfig
 START_EARLY = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))  # PROGRAMMATIC_STREAM_SERIALIZATION
 MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 CAPTURE_MODE_RELAXED = 2
-Grid = tuple[int, int, int]
 
 
-class Gpu(NamedTuple):
-    arch: int
-    multiprocessors: int
-    shared_bytes: int
-
-    @classmethod
-    def current(cls) -> "Gpu":
-        device = cupy.cuda.Device()
-        limits = device.attributes
-        return cls(
-            int(device.compute_capability), limits["MultiProcessorCount"], limits["MaxSharedMemoryPerBlockOptin"]
-        )
+def current_gpu() -> Gpu:
+    device = cupy.cuda.Device()
+    limits = device.attributes
+    return Gpu(int(device.compute_capability), limits["MultiProcessorCount"], limits["MaxSharedMemoryPerBlockOptin"])
 
 
 @functools.cache

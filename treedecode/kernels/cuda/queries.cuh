@@ -10,7 +10,6 @@ struct QueryRows {
   int target[PADDED_ROWS];   // its row of the result
 
   DEVICE bool sees_whole_tile(int position) const { return position + TILE_TOKENS <= visible[0]; }
-  DEVICE bool sees_none_of_tile(int position) const { return position >= visible[PADDED_ROWS - 1]; }
   DEVICE float masked(float score, int row, int position) const {
     return position < visible[row] ? score : minus_infinity();
   }

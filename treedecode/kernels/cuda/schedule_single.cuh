@@ -3,31 +3,32 @@
 #pragma once
 #include "segment.cuh"
 
+constexpr int EARLY_BYTES = 16 << 10;  // per block; asking for more would hold up the queries
+
 struct Schedule {
   Shard only_shard;
   int tiles;
 
   // One warp calls this, so that memory is at work while the previous kernel ends and the queries are read.
-  // Asking for more would hold up the queries. A live length may still change, which can only make this miss.
+  // A live length may still change, which can only make this miss.
   DEVICE void prefetch_first_tiles(const Parameters& parameters) const {
     Shard early = read_shard(parameters.works[0]);
     int tile = blockIdx.x + lane_index() * gridDim.x;
-    if (lane_index() < (EARLY_KIB << 10) / TILE_BYTES && tile < tiles_of(early, 0))
+    if (lane_index() < EARLY_BYTES / TILE_BYTES && tile < tiles_of(early, 0))
       prefetch<TILE_BYTES>(tile_address(parameters.step, early.blocks, blockIdx.z, tile));
   }
 
   // The whole block calls this. `shard` and the segment's `stop_tile` are ready after the next barrier.
-  DEVICE bool start(const Parameters& parameters) {
-    if (threadIdx.x == 32 * WARPS - 1) {  // the first warps are busy with the queries
+  DEVICE void start(const Parameters& parameters) {
+    if (is_planner()) {
       Shard found = read_shard(parameters.works[0]);
       only_shard = found, tiles = tiles_of(found, parameters.works[0].new_tokens);
     }
-    return true;
   }
 
   DEVICE const Shard& shard(int) const { return only_shard; }
 
-  DEVICE Segment segment(const Parameters& parameters) const {
+  DEVICE Segment segment(const Parameters& parameters, int) const {
     int first_row = blockIdx.y * ROWS, split = blockIdx.x, splits = gridDim.x;
     return {0, (int)blockIdx.z,
             first_row, min(ROWS, head_rows(parameters, 0) - first_row),
@@ -35,5 +36,6 @@ struct Schedule {
             (int)(blockIdx.z * gridDim.y + blockIdx.y) * splits, split, splits};
   }
 
-  DEVICE bool advance(const Parameters&) { return false; }
+  DEVICE bool has_segment(int turn) const { return turn == 0; }
+  DEVICE void plan_segment(const Parameters&, int) {}
 };

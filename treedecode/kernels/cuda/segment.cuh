@@ -17,6 +17,9 @@ struct Segment {
   int first_block, split, splits;  // the thread blocks that share this unit, and which of them this is
 };
 
+// The last thread plans, since the first warps are busy with the queries.
+DEVICE bool is_planner() { return threadIdx.x == 32 * WARPS - 1; }
+
 DEVICE int head_rows(const Parameters& parameters, int sequence) {
   return parameters.works[sequence].query_tokens * parameters.targets.group;
 }

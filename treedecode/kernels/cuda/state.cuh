@@ -21,24 +21,20 @@ DEVICE State merge_with_lane_xor(const State& mine, int distance) {
   return merge(mine, {other(mine.max), other(mine.denominator), {other(n.x), other(n.y), other(n.z), other(n.w)}});
 }
 
-// Merges COUNT states in each of LANES neighbouring lanes. All are weighed against their common maximum, which
-// takes far fewer dependent steps than merging them in pairs.
-template <int LANES, int COUNT>
-DEVICE State merge_all(const State (&parts)[COUNT]) {
+// All are weighed against their common maximum, which takes far fewer dependent steps than merging in pairs.
+template <int COUNT>
+DEVICE State merge_all(const State& first, const State (&rest)[COUNT]) {
   State all;
-  UNROLL for (const State& part : parts) all.max = fmaxf(all.max, part.max);
-  UNROLL for (int distance = 1; distance < LANES; distance *= 2) all.max = fmaxf(all.max, from_lane_xor(all.max, distance));
-  float4& sum = all.numerator;
-  UNROLL for (const State& part : parts) {
+  all.max = first.max;
+  UNROLL for (const State& part : rest) all.max = fmaxf(all.max, part.max);
+  auto add = [&](const State& part) {
     float weight = exponential(part.max - all.max);
+    const float4 &x = part.numerator, &sum = all.numerator;
     all.denominator += weight * part.denominator;
-    sum = {sum.x + weight * part.numerator.x, sum.y + weight * part.numerator.y, sum.z + weight * part.numerator.z,
-           sum.w + weight * part.numerator.w};
-  }
-  UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-    auto total = [&](float x) { return x + from_lane_xor(x, distance); };
-    all = {all.max, total(all.denominator), {total(sum.x), total(sum.y), total(sum.z), total(sum.w)}};
-  }
+    all.numerator = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
+  };
+  add(first);
+  UNROLL for (const State& part : rest) add(part);
   return all;
 }
 

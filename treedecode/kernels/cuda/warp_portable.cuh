@@ -4,6 +4,7 @@
 #pragma once
 #include "queries.cuh"
 #include "state.cuh"
+#include "tile_feed.cuh"
 
 constexpr int PADDED_ROWS = ROWS;
 constexpr int TEAM_LANES = power_of_two_above((KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM) / 8), TEAMS = 32 / TEAM_LANES;
@@ -33,8 +34,9 @@ struct LaneDims {
 
   DEVICE void load(const char* row) {
     if (!present()) return;
-    if constexpr (QUANTIZED) *(uint2*)words = __ldcs((const uint2*)(row + dim(0)));
-    else UNROLL for (int i = 0; i < ITEM_BYTES / 2; i++) ((uint4*)words)[i] = load_streaming(row + dim(4 * i) * ITEM_BYTES);
+    if constexpr (QUANTIZED) *(uint2*)words = load_from_tile<uint2>(row + dim(0));
+    else UNROLL for (int i = 0; i < ITEM_BYTES / 2; i++)
+      ((uint4*)words)[i] = load_from_tile<uint4>(row + dim(4 * i) * ITEM_BYTES);
   }
 
   DEVICE float operator[](int i) const {
@@ -59,7 +61,7 @@ class WarpAttention {
     auto token = [&](int j) { return first_token + j * TEAMS + team; };
     UNROLL for (int j = 0; j < TEAM_TOKENS; j++) {
       keys[j].load(tile + token(j) * KEY_BYTES);
-      scales[j] = QUANTIZED ? __ldcs((const float2*)(tile + SCALES_OFFSET) + token(j)) : float2{1, 1};
+      scales[j] = QUANTIZED ? load_from_tile<float2>(tile + SCALES_OFFSET + 8 * token(j)) : float2{1, 1};
     }
     UNROLL for (int j = 0; j < TEAM_TOKENS; j++) values[j].load(tile + VALUES_OFFSET + token(j) * VALUE_BYTES);
 
@@ -107,9 +109,9 @@ class WarpAttention {
 
   template <class Hook>
   DEVICE void attend(const char* tile, int position, Hook after_loads) {
-    after_loads();
 #pragma unroll 1
     for (int token = 0; token < TILE_TOKENS; token += TEAM_TOKENS * TEAMS) attend_tokens(tile, position, token);
+    after_loads();
   }
 
   // Writes the warp's ROWS state rows.
@@ -119,7 +121,8 @@ class WarpAttention {
       UNROLL for (int i = 0; i < 8; i += 4) {
         const float* sums = numerator[row] + i;
         State state{max[row], denominator[row], {sums[0], sums[1], sums[2], sums[3]}};
-        UNROLL for (int distance = TEAM_LANES; distance < 32; distance *= 2) state = merge_with_lane_xor(state, distance);
+        UNROLL for (int distance = TEAM_LANES; distance < 32; distance *= 2)
+          state = merge_with_lane_xor(state, distance);
         if (team == 0 && Dims::present()) store_state(states + row * STATE_WIDTH, VALUE_DIM, Dims::dim(i), state);
       }
   }

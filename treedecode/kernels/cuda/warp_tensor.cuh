@@ -6,6 +6,7 @@
 #pragma once
 #include "queries.cuh"
 #include "state.cuh"
+#include "tile_feed.cuh"
 
 constexpr int ROW_TILES = divide_up(ROWS, 8), PADDED_ROWS = 8 * ROW_TILES;
 constexpr int CHUNK_DIMS = 16 / ITEM_BYTES, CHUNK_PAIRS = CHUNK_DIMS / 2;
@@ -68,7 +69,9 @@ DEVICE unsigned widen_codes(unsigned codes, int half) {
   return pair;
 }
 
-DEVICE unsigned word(const uint4& chunk, int i) { return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w; }
+DEVICE unsigned word(const uint4& chunk, int i) {
+  return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w;
+}
 
 // Dims 2 * pair and 2 * pair + 1 of one token.
 DEVICE unsigned dim_pair(const uint4& chunk, int pair) {
@@ -130,7 +133,8 @@ class WarpAttention {
       if constexpr (QUANTIZED) {
         float& own_max = denominator_max[row_tile][i];
         float raised = fmaxf(own_max, fmaxf(scores[i], scores[i + 2]));
-        sum = sum * exponential(own_max - raised) + exponential(scores[i] - raised) + exponential(scores[i + 2] - raised);
+        sum *= exponential(own_max - raised);
+        sum += exponential(scores[i] - raised) + exponential(scores[i + 2] - raised);
         own_max = raised;
       }
       UNROLL for (int half = 0; half < 2; half++) {
@@ -146,6 +150,7 @@ class WarpAttention {
     UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) numerator_max[i / 2][i % 2] = denominator_max[i / 2][i % 2] = LOWEST;
   }
 
+  // `after_loads` runs once the tile is no longer needed where it lies.
   template <class Hook>
   DEVICE void attend(const char* tile, int position, Hook after_loads) {
     uint4 keys[KEY_LOADS][2] = {}, values[VALUE_LOADS][4] = {};
@@ -153,13 +158,13 @@ class WarpAttention {
     UNROLL for (int j = 0; j < KEY_LOADS; j++)
       UNROLL for (int i = 0; i < 2; i++)
         if (KEY_CHUNKS % 4 == 0 || 4 * j + t < KEY_CHUNKS)
-          keys[j][i] = load_streaming(tile + (g + 8 * i) * KEY_BYTES + (4 * j + t) * 16);
+          keys[j][i] = load_from_tile<uint4>(tile + (g + 8 * i) * KEY_BYTES + (4 * j + t) * 16);
     if constexpr (QUANTIZED)
-      UNROLL for (int i = 0; i < 2; i++) scales[i] = __ldcs((const float2*)(tile + SCALES_OFFSET) + g + 8 * i);
+      UNROLL for (int i = 0; i < 2; i++) scales[i] = load_from_tile<float2>(tile + SCALES_OFFSET + 8 * (g + 8 * i));
     UNROLL for (int j = 0; j < VALUE_LOADS; j++)
       UNROLL for (int i = 0; i < 4; i++)
         if (VALUE_CHUNKS % 8 == 0 || 8 * j + g < VALUE_CHUNKS)
-          values[j][i] = load_streaming(tile + VALUES_OFFSET + value_token(i) * VALUE_BYTES + (8 * j + g) * 16);
+          values[j][i] = load_from_tile<uint4>(tile + VALUES_OFFSET + value_token(i) * VALUE_BYTES + (8 * j + g) * 16);
 
     after_loads();
 

@@ -1,0 +1,39 @@
+# Sourced by the other scripts. `prepare [EXTRA...]` activates a virtual environment that has this checkout, an MPI
+# and, where there is a GPU, CuPy. TREEDECODE_VENV moves it from .venv; PYTHON names the interpreter.
+
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+# CUDA 13 needs driver 580 and has dropped the V100.
+cuda_extra() {
+  local gpu
+  gpu=$(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | head -n 1) || return 0
+  [[ $gpu =~ ^([0-9]+)\..*,\ *([0-9]+)\.([0-9]) ]] || return 0
+  if ((BASH_REMATCH[1] >= 580 && ${BASH_REMATCH[2]}${BASH_REMATCH[3]} >= 75)); then echo cuda13; else echo cuda12; fi
+}
+
+prepare() {
+  local venv=${TREEDECODE_VENV:-$checkout/.venv} python=${PYTHON:-python3} extras=("$@") cuda wanted
+  command -v "${CC:-cc}" >/dev/null || fail "no C compiler was found: install gcc, or set CC"
+  if [[ ! -x $venv/bin/pip ]]; then
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' || fail "Python 3.10 or later is needed: set PYTHON"
+    "$python" -m venv "$venv"
+  fi
+  command -v mpirun >/dev/null || extras+=(mpich)
+  cuda=$(cuda_extra)
+  [[ -z $cuda ]] || extras+=("$cuda")
+  # shellcheck disable=SC1091
+  source "$venv/bin/activate"
+
+  # Install again only when the extras, the package's description or its C sources have changed.
+  wanted=$(cd "$checkout" && echo "$PWD" "${extras[@]}" | cat - pyproject.toml treedecode/kernels/{*.h,cpu/*.[ch]} | cksum)
+  if [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]] || ! compgen -G "$checkout/treedecode/kernels/*.so" >/dev/null; then
+    echo "Installing treedecode into $venv (extras: ${extras[*]:-none})" >&2
+    pip install --quiet --disable-pip-version-check --editable "$checkout${extras[*]:+[$(IFS=,; echo "${extras[*]}")]}"
+    echo "$wanted" >"$venv/installed"
+  fi
+}
