@@ -23,17 +23,21 @@ prepare() {
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' || fail "Python 3.10 or later is needed: set PYTHON"
     "$python" -m venv "$venv"
   fi
-  command -v mpirun >/dev/null || extras+=(mpich)
   cuda=$(cuda_extra)
   [[ -z $cuda ]] || extras+=("$cuda")
   # shellcheck disable=SC1091
   source "$venv/bin/activate"
 
   # Install again only when the extras, the package's description or its C sources have changed.
-  wanted=$(cd "$checkout" && echo "$PWD" "${extras[@]}" | cat - pyproject.toml treedecode/kernels/{*.h,cpu/*.[ch]} | cksum)
-  if [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]] || ! compgen -G "$checkout/treedecode/kernels/*.so" >/dev/null; then
+  local kernels=$checkout/treedecode/kernels
+  wanted=$(echo "$checkout" "${extras[@]}" | cat - "$checkout/pyproject.toml" "$kernels"/{*.h,cpu/*.[ch]} | cksum)
+  if [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]] || ! compgen -G "$kernels/*.so" >/dev/null; then
     echo "Installing treedecode into $venv (extras: ${extras[*]:-none})" >&2
     pip install --quiet --disable-pip-version-check --editable "$checkout${extras[*]:+[$(IFS=,; echo "${extras[*]}")]}"
     echo "$wanted" >"$venv/installed"
+  fi
+  if ! command -v mpirun >/dev/null || ! python -m mpi4py --mpi-library >/dev/null 2>&1; then
+    echo "No MPI was found, so the mpich wheel is used. For your site's, load its module and delete $venv" >&2
+    pip install --quiet --disable-pip-version-check mpich
   fi
 }

@@ -20,7 +20,7 @@ from ..errors import InvalidRequest
 from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
 from ..service import launcher
 from .cases import CASES
-from .results import report
+from .results import report, save
 
 app = typer.Typer(help="Measure treedecode beside its peers. Results are checked first.", no_args_is_help=True)
 Output = Annotated[Path, typer.Option("--output", "-o", help="The TSV file to write.")]
@@ -54,13 +54,15 @@ def kernel(
             raise InvalidRequest("on GPUs this times one rank: use `bench combine` for several, or --device cpu")
         else:
             from .gpu_kernel import measure
-        rows = []
+        rows, setting = [], f"{_described(stats)}; kernel {kernel}"
         for name in names or (["gqa-128k"] if on_cpus else CASES):
             if comm.rank == 0:
                 err.print(f"timing {name}")
             rows += measure(name, CASES[name], kernel, peers)
+            if comm.rank == 0:
+                save(rows, setting, output)  # a job that runs out of time keeps what it has measured
         if comm.rank == 0:
-            report(rows, f"{_described(stats)}; kernel {kernel}", output)
+            report(rows, setting, output)
 
 
 @app.command()

@@ -17,6 +17,7 @@ from ..combine.world import library_name
 from ..version import __version__
 
 OURS = "treedecode"
+COLUMNS = "case", "method", "microseconds", "ratio", "error"
 
 
 class Row(NamedTuple):
@@ -36,22 +37,32 @@ def median_microseconds(call: Callable[[], object], repeats: int) -> float:
     return 1e6 * statistics.median(times[-repeats:])
 
 
+def save(rows: list[Row], setting: str, path: Path) -> None:
+    context = _context(setting)
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, delimiter="\t", lineterminator="\n")
+        writer.writerows([[*COLUMNS, *context], *([*line, *context.values()] for line in _lines(rows))])
+
+
 def report(rows: list[Row], setting: str, path: Path) -> None:
+    save(rows, setting, path)
+    print_table(COLUMNS, _lines(rows))
+    for key, value in _context(setting).items():
+        out.print(f"{key}: {value}", soft_wrap=True)
+    out.print(f"wrote {path}", soft_wrap=True)
+
+
+def _lines(rows: list[Row]) -> list[list[str]]:
     """A ratio above 1 means that the method is slower than treedecode on the same case."""
     ours = {row.case: row.microseconds for row in rows if row.method == OURS}
-    columns = ["case", "method", "microseconds", "ratio", "error"]
-    lines = [
+    return [
         [case, method, f"{time:.2f}", f"{time / ours[case]:.3f}", "" if error is None else f"{error:.1e}"]
         for case, method, time, error in rows
     ]
-    context = {"setting": setting, "cpu": _cpu(), "versions": _versions(), "date": datetime.date.today().isoformat()}
-    print_table(columns, lines)
-    for key, value in context.items():
-        out.print(f"{key}: {value}", soft_wrap=True)
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file, delimiter="\t", lineterminator="\n")
-        writer.writerows([[*columns, *context], *([*line, *context.values()] for line in lines)])
-    out.print(f"wrote {path}", soft_wrap=True)
+
+
+def _context(setting: str) -> dict[str, str]:
+    return {"setting": setting, "cpu": _cpu(), "versions": _versions(), "date": datetime.date.today().isoformat()}
 
 
 def _cpu() -> str:

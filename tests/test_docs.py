@@ -1,0 +1,18 @@
+"""Every Python example in the docs runs."""
+
+import re
+import sys
+
+import pytest
+from support import ROOT, run
+
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.gpu] if "import cupy" in code else [])
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_example(code, tmp_path):
+    assert "Warning" not in run([sys.executable, "-c", code], tmp_path)
