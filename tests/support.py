@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from math import log
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,8 @@ def normal(rng, shape, cache_dtype="float32"):
 
 
 def tokens_for(rng, seq, count):
-    return tuple(normal(rng, (count, seq.kv_heads, dim), seq.dtype) for dim in (seq.head_dim, seq.value_dim))
+    k, v = (normal(rng, (count, seq.kv_heads, dim), seq.dtype) for dim in (seq.head_dim, seq.value_dim))
+    return k, None if seq.values_in_keys else v
 
 
 def step_for(rng, seq, q_heads, count=1):
@@ -68,6 +70,62 @@ def assert_exact(seq, q, result, layer=0, **options):
     assert_close(out, expected, seq.dtype)
     if lse is not None:
         np.testing.assert_allclose(to_numpy(lse), expected_lse, rtol=1e-5, atol=1e-4)
+
+
+def random_options(rng, chosen, tokens, heads, length):
+    """Random values for the options named. Naming `causal` turns it off."""
+    size, keys = int(rng.choice([1, 7, 64, 200])), int(rng.integers(0, length + 1))
+    mask = rng.standard_normal((heads, tokens, keys) if rng.random() < 0.5 else (tokens, keys))
+    options = {
+        "causal": False,
+        "window": int(rng.integers(1, length + 10)),
+        "softcap": rng.choice([0.5, 50, 1e6]),
+        "alibi": rng.uniform(-0.01, 0.3, heads).astype(np.float32),
+        "sinks": rng.uniform(-3, 6, heads).astype(np.float32),
+        "mask": mask > -1 if rng.random() < 0.5 else np.where(mask > -1, mask, -np.inf).astype(np.float32),
+        "depths": rng.integers(0, tokens, tokens),
+        "blocks": (size, rng.random((-(-tokens // size), -(-length // size))) < 0.6),
+    }
+    return {name: options[name] for name in chosen}
+
+
+FORMS = [("float32", None, 1), ("float32", None, 333), ("float16", 128, 333), ("bfloat16", 128, 333)]
+
+
+class Form:
+    """A way to blow up a tiny case: its cache dtype, the dims it is padded to, and how often each token is repeated."""
+
+    def __init__(self, store, dtype, dims, repeats):
+        self.store, self.dtype, self.dims, self.repeats = store, dtype, dims, repeats
+        # Worked-out answers assume that storing changes nothing; the float64 reference knows what was stored.
+        self.tolerance = 1e-5 if dtype == "float32" else 2e-2
+
+    def padded(self, array):
+        spare = max((self.dims or 0) - array.shape[2], 0)
+        return np.pad(array, [(0, 0), (0, 0), (0, spare)]).astype(input_dtype(self.dtype))
+
+    def stored(self, k, v):
+        k, v = (self.padded(array).repeat(self.repeats, axis=0) for array in (k, v))
+        seq = self.store.create(kv_heads=k.shape[1], head_dim=k.shape[2], dtype=self.dtype)
+        seq.append(k, v)
+        return seq
+
+    def flat(self, tokens):
+        return self.stored(column([0] * tokens), column(range(tokens)))
+
+    def attend(self, seq, q, **options):
+        """Returns the output, and the lse as it would be without the repeats."""
+        out, lse = seq.attend(self.padded(q), scale=1, return_lse=True, **options)
+        assert_exact(seq, self.padded(q), (out, lse), scale=1, **options)
+        return out.astype(np.float64), lse - log(self.repeats)
+
+    def near(self, expected):
+        return pytest.approx(expected, rel=self.tolerance)
+
+
+@pytest.fixture(params=FORMS, ids=lambda form: "-".join(map(str, form)))
+def forms(request, store):
+    return Form(store, *request.param)
 
 
 def used_bytes(store):

@@ -15,7 +15,7 @@ from treedecode.sizes import parse_size
 
 
 def test_python_and_c_agree_on_the_abi(tmp_path):
-    structures = ("Array", "Shard", "Work", "Output", "Step", "Targets", "Peers")
+    structures = ("Array", "Vector", "Sight", "Weights", "Shard", "Work", "Output", "Step", "Targets", "Peers")
     constants = [name for name in vars(abi) if name.startswith(("PAGE_", "TILE_", "BLOCK_", "COMBINE_"))]
     expected = {f"sizeof({name})": struct.calcsize(getattr(abi, name.upper())) for name in structures}
     expected |= {name: getattr(abi, name) for name in (*constants, "STATE_TRAILER", "MAX_PEERS")}

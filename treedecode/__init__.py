@@ -4,6 +4,7 @@ from .api.sequence import Sequence
 from .api.store import Store
 from .engine.engine import Engine
 from .errors import AlreadyExists, CacheFull, Error, InvalidRequest, NotFound, Unauthorized, Unavailable
+from .patterns import bigbird_blocks, draft_tree
 from .service.client import Client, connect
 from .service.spawn import spawn
 from .version import __version__
@@ -21,6 +22,8 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "__version__",
+    "bigbird_blocks",
     "connect",
+    "draft_tree",
     "spawn",
 ]

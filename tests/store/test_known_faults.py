@@ -8,45 +8,11 @@ from math import log
 
 import numpy as np
 import pytest
-from support import DTYPES, assert_exact, column, input_dtype, normal, refused, step_for, used_bytes
+from support import DTYPES, Form, assert_exact, column, forms, normal, refused, step_for, used_bytes
 
 import treedecode
 
-FORMS = [("float32", None, 1), ("float32", None, 333), ("float16", 128, 333), ("bfloat16", 128, 333)]
-
-
-class Form:
-    def __init__(self, store, dtype, dims, repeats):
-        self.store, self.dtype, self.dims, self.repeats = store, dtype, dims, repeats
-        # Worked-out answers assume that storing changes nothing; the float64 reference knows what was stored.
-        self.tolerance = 1e-5 if dtype == "float32" else 2e-2
-
-    def padded(self, array):
-        spare = max((self.dims or 0) - array.shape[2], 0)
-        return np.pad(array, [(0, 0), (0, 0), (0, spare)]).astype(input_dtype(self.dtype))
-
-    def stored(self, k, v):
-        k, v = (self.padded(array).repeat(self.repeats, axis=0) for array in (k, v))
-        seq = self.store.create(kv_heads=k.shape[1], head_dim=k.shape[2], dtype=self.dtype)
-        seq.append(k, v)
-        return seq
-
-    def flat(self, tokens):
-        return self.stored(column([0] * tokens), column(range(tokens)))
-
-    def attend(self, seq, q):
-        """Returns the output, and the lse as it would be without the repeats."""
-        out, lse = seq.attend(self.padded(q), scale=1, return_lse=True)
-        assert_exact(seq, self.padded(q), (out, lse), scale=1)
-        return out.astype(np.float64), lse - log(self.repeats)
-
-    def near(self, expected):
-        return pytest.approx(expected, rel=self.tolerance)
-
-
-@pytest.fixture(params=FORMS, ids=lambda form: "-".join(map(str, form)))
-def form(request, store):
-    return Form(store, *request.param)
+form = forms
 
 
 @pytest.mark.parametrize(

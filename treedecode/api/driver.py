@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..errors import InvalidRequest
-from ..kernels.abi import STEP_SEQUENCES
+from ..kernels.abi import ATTEND_SIGHT_BYTES, DECODE_SIGHT_BYTES, STEP_SEQUENCES, STEP_SIGHTS
 from .geometry import Geometry
 from .options import Options
 from .tensors import Tensor
@@ -45,11 +45,22 @@ def step_rows(works: list[Work]) -> int:
     return rows
 
 
-def fits_one_step(works: list[Work], geometry: Geometry) -> bool:
+def check_options(works: list[Work], options: Options) -> None:
+    for work in works:
+        options.check(work.q.shape[1])
+    for work, sight in zip(works, options.sights, strict=False):
+        sight.check(work.q.shape[0], work.q.shape[1], work.later or 0)
+
+
+def fits_one_step(works: list[Work], geometry: Geometry, options: Options) -> bool:
     """Whether checked works of one geometry are within what `Driver.step` takes."""
     q_heads = works[0].q.shape[1]
     for work in works:
         if work.q.shape[1] != q_heads or not work.q.shape[0]:
+            return False
+    if options.sights:
+        sight_bytes = sum(sight.bytes for sight in options.sights)
+        if len(works) > STEP_SIGHTS or sight_bytes > (DECODE_SIGHT_BYTES if works[0].k else ATTEND_SIGHT_BYTES):
             return False
     return step_rows(works) <= geometry.step_rows and len(works) <= STEP_SEQUENCES
 
@@ -89,6 +100,15 @@ class Driver(Protocol):
 
     def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
         """The output and, if asked for, the log-sum-exp of all works end to end, like the first `q`."""
+
+    def takes_whole(self, work: Work, options: Options) -> bool:
+        """Whether `step` takes this one work although it does not fit one step."""
+
+    def weights(
+        self, work: Work, options: Options, lse: Tensor, start: int, stop: int, top: int | None
+    ) -> tuple[np.ndarray, ...]:
+        """The float32 weights of keys [start, stop), at most STEP_WEIGHTS in all. With `top`, the largest
+        of them and their positions, as `weights.largest` gives them."""
 
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
         """Opens an upload: makes room for so many tokens in each sequence, and keeps other writers out."""

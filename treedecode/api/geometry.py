@@ -10,6 +10,7 @@ from .. import checks
 from ..errors import InvalidRequest
 from ..kernels import abi
 from ..kernels.layout import Layout
+from .tensors import Tensor, as_tensor
 
 CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8", "float8_e4m3")
 MAX_HEADS = 1024
@@ -26,30 +27,48 @@ class Geometry:
     value_dim: int
     dtype: str
     layers: int
+    values_in_keys: bool = False
+    retain: tuple[int | None, ...] | None = None  # by layer
 
     @classmethod
     def parse(
-        cls, kv_heads: Any = None, head_dim: Any = None, dtype: Any = None, layers: Any = 1, value_dim: Any = None
+        cls,
+        kv_heads: Any = None,
+        head_dim: Any = None,
+        dtype: Any = None,
+        layers: Any = 1,
+        value_dim: Any = None,
+        values_in_keys: Any = False,
+        retain: Any = None,
     ) -> "Geometry":
+        values_in_keys, layers = (
+            checks.flag("values_in_keys", values_in_keys),
+            checks.integer("layers", layers, 1, MAX_LAYERS),
+        )
+        most_key, most_value = abi.MAX_LATENT_DIMS if values_in_keys else (abi.MAX_DIM, abi.MAX_DIM)
+        head_dim = checks.integer("head_dim", head_dim, 1, most_key)
+        most_value = min(most_value, head_dim) if values_in_keys else most_value
         return cls(
             checks.integer("kv_heads", kv_heads, 1, MAX_HEADS),
-            checks.integer("head_dim", head_dim, 1, abi.MAX_DIM),
-            checks.integer("value_dim", head_dim if value_dim is None else value_dim, 1, abi.MAX_DIM),
+            head_dim,
+            checks.integer("value_dim", head_dim if value_dim is None else value_dim, 1, most_value),
             _dtype_name(dtype),
-            checks.integer("layers", layers, 1, MAX_LAYERS),
+            layers,
+            values_in_keys,
+            None if retain is None else _retained(retain, layers),
         )
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Geometry":
         """Passes over fields that a later service may have added."""
-        return cls(**{name: fields[name] for name in cls.__dataclass_fields__})
+        return cls.parse(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return _shared_layout(self.dtype, self.kv_heads, self.head_dim, self.value_dim)
+        return _shared_layout(self.dtype, self.kv_heads, self.head_dim, self.value_dim, self.values_in_keys)
 
     @functools.cached_property
     def step_rows(self) -> int:
@@ -77,13 +96,28 @@ class Geometry:
                 f"from {self.kv_heads} to {MAX_HEADS}"
             )
 
+    def values(self, k: Any, v: Any) -> Tensor:
+        """The values that come with keys. Those that lie in the keys travel as an array of no dims."""
+        if not self.values_in_keys:
+            return as_tensor("v", v)
+        if v is not None:
+            raise InvalidRequest("v must be None: this sequence has values_in_keys")
+        return as_tensor("k", k[..., :0] if as_tensor("k", k).shape else k)
+
     def check_tokens(self, k_shape: tuple[int, ...], v_shape: tuple[int, ...]) -> None:
         if k_shape[1:] != (self.kv_heads, self.head_dim):
             raise InvalidRequest(f"k must have shape [tokens, {self.kv_heads}, {self.head_dim}], not {list(k_shape)}")
-        if v_shape != (k_shape[0], self.kv_heads, self.value_dim):
+        if v_shape != (k_shape[0], self.kv_heads, 0 if self.values_in_keys else self.value_dim):
             raise InvalidRequest(
                 f"v must have shape [{k_shape[0]}, {self.kv_heads}, {self.value_dim}] to match k, not {list(v_shape)}"
             )
+
+
+def _retained(retain: Any, layers: int) -> tuple[int | None, ...]:
+    by_layer = list(retain) if isinstance(retain, list | tuple) or np.ndim(retain) == 1 else [retain] * layers
+    if len(by_layer) != layers:
+        raise InvalidRequest(f"retain must be one number or one for each of {layers} layers, not {len(by_layer)}")
+    return tuple(None if count is None else checks.integer("retain", count, 1, MAX_TOKENS) for count in by_layer)
 
 
 def _dtype_name(dtype: Any) -> str:

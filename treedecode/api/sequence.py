@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from . import slicing
-from .driver import Driver, Work, fits_one_step
+from . import slicing, weights
+from .driver import Driver, Work, check_options, fits_one_step
 from .geometry import MAX_TOKENS, Geometry
 from .options import Options, parse_options
 from .tensors import as_tensor
@@ -36,6 +36,7 @@ class Sequence:
         self.name = name
         self.layers, self.kv_heads, self.dtype = geometry.layers, geometry.kv_heads, geometry.dtype
         self.head_dim, self.value_dim = geometry.head_dim, geometry.value_dim
+        self.values_in_keys, self.retain = geometry.values_in_keys, geometry.retain
 
     def __repr__(self) -> str:
         geometry = ", ".join(f"{key}={value!r}" for key, value in self._geometry.as_dict().items())
@@ -43,7 +44,7 @@ class Sequence:
 
     def append(self, k: Any, v: Any, layer: int = 0, *, at: int | None = None) -> None:
         """Adds tokens, all or none. `k` and `v` are [tokens, kv_heads, dim]; `at` is the length expected before."""
-        keys, values = as_tensor("k", k), as_tensor("v", v)
+        keys, values = as_tensor("k", k), self._geometry.values(k, v)
         self._geometry.check_tokens(keys.shape, values.shape)
         layer, at = self._geometry.check_layer(layer), optional_count("at", at)
         with self._lock:
@@ -57,22 +58,32 @@ class Sequence:
     def decode(self, q: Any, k: Any, v: Any, layer: int = 0, *, at: int | None = None, **options: Any) -> Any:
         """`append`, then `attend`, in one step."""
         layer, at = self._geometry.check_layer(layer), optional_count("at", at)
-        work = Work(self._number, layer, as_tensor("q", q), as_tensor("k", k), as_tensor("v", v), at)
+        work = Work(self._number, layer, as_tensor("q", q), as_tensor("k", k), self._geometry.values(k, v), at)
         return self._step(work, parse_options(options))
 
     def _step(self, work: Work, options: Options) -> Any:
         shapes = work.q.shape, work.k and work.k.shape, work.v and work.v.shape
         with self._lock:
-            if shapes == self._fitting_shapes or self._fits(work, shapes):
+            if (shapes == self._fitting_shapes and not options.has_arrays) or self._fits(work, options, shapes):
                 result = self._driver.step([work], options)
             else:
                 (result,) = slicing.step(self._driver, self._geometry, [work], options)
         return result if options.return_lse else result[0]
 
-    def _fits(self, work: Work, shapes: tuple[Any, ...]) -> bool:
+    def _fits(self, work: Work, options: Options, shapes: tuple[Any, ...]) -> bool:
         work.check(self._geometry)
-        self._fitting_shapes = shapes if fits_one_step([work], self._geometry) else ()
+        check_options([work], options)
+        self._fitting_shapes = shapes if fits_one_step([work], self._geometry, options) else ()
         return bool(self._fitting_shapes)
+
+    def weights(self, q: Any, layer: int = 0, *, top: int | None = None, **options: Any) -> Any:
+        """The softmax weights [tokens, q_heads, length], or (weights, positions) of the `top` largest."""
+        work, parsed = Work(self._number, self._geometry.check_layer(layer), as_tensor("q", q)), parse_options(options)
+        top = None if top is None else checks.integer("top", top, 1, MAX_TOKENS)
+        work.check(self._geometry)
+        check_options([work], parsed)
+        with self._lock:
+            return weights.weights(self._driver, self._geometry, work, parsed, top)
 
     def length(self, layer: int = 0) -> int:
         with self._lock:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Unavailable
+from ..errors import InvalidRequest, Unavailable
+from ..kernels.abi import ATTEND_SIGHT_BYTES
+from ..sizes import format_size
 from .driver import Driver, Work, check_range
 from .geometry import Geometry
 from .options import Options
@@ -42,25 +44,48 @@ def append(driver: Driver, geometry: Geometry, sequence: int, layer: int, k: Ten
 
 def step(driver: Driver, geometry: Geometry, works: list[Work], options: Options) -> list[tuple[Any, Any]]:
     """Returns each work's output and log-sum-exp."""
+    if len(works) == 1 and driver.takes_whole(works[0], options):
+        return [driver.step(works, options)]
     tokens = [0 if work.k is None else work.k.shape[0] for work in works]
     with upload(driver, [work.sequence for work in works], works[0].layer, tokens, [work.at for work in works]):
         for work in works:
             if work.k is not None and work.v is not None:
                 _fill(driver, geometry, work.sequence, work.layer, work.k, work.v)
-        return [_attend(driver, geometry, work, options) for work in works]
+        return [_attend(driver, geometry, work, options.only(index)) for index, work in enumerate(works)]
+
+
+def query_slices(work: Work, options: Options, most_rows: int) -> Iterator[tuple[slice, Work, Options]]:
+    """The queries of a work in pieces that each fit one step, for use inside an upload."""
+    tokens, q_heads, _ = work.q.shape
+    start, count = 0, max(most_rows // q_heads, 1)
+    while start < tokens:
+        stop = min(start + count, tokens)
+        cut = options._replace(sights=tuple(sight.tokens(start, stop) for sight in options.sights))
+        if not cut.sights or cut.sights[0].bytes <= ATTEND_SIGHT_BYTES:
+            yield (
+                slice(start, stop),
+                Work(work.sequence, work.layer, work.q.tokens(start, stop), later=tokens - stop),
+                cut,
+            )
+            start = stop
+        elif not (count := count // 2):
+            raise InvalidRequest(
+                f"mask, depths and blocks take {format_size(cut.sights[0].bytes)} for one query token, and the limit "
+                f"is {format_size(ATTEND_SIGHT_BYTES)}: make the mask boolean, one for all heads, or cover fewer keys"
+            )
 
 
 def _attend(driver: Driver, geometry: Geometry, work: Work, options: Options) -> tuple[Any, Any]:
     tokens, q_heads, _ = work.q.shape
+    whole = Work(work.sequence, work.layer, work.q, later=0)
+    if driver.takes_whole(whole, options):
+        return driver.step([whole], options)
     out = empty_like(work.q.like, (tokens, q_heads, geometry.value_dim))
     lse = empty_like(work.q.like, (tokens, q_heads), float32=True) if options.return_lse else None
-    slice_tokens = geometry.step_rows // q_heads
-    for start in range(0, tokens, slice_tokens):
-        stop = min(start + slice_tokens, tokens)
-        piece = Work(work.sequence, work.layer, work.q.tokens(start, stop), later=tokens - stop)
-        out[start:stop], piece_lse = driver.step([piece], options)
+    for rows, piece, cut in query_slices(work, options, geometry.step_rows):
+        out[rows], piece_lse = driver.step([piece], cut)
         if lse is not None:
-            lse[start:stop] = piece_lse
+            lse[rows] = piece_lse
     return out, lse
 
 

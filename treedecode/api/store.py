@@ -9,14 +9,14 @@ import numpy as np
 from .. import checks
 from ..errors import InvalidRequest
 from . import slicing
-from .driver import Driver, Work, check_batch, fits_one_step
+from .driver import Driver, Work, check_batch, check_options, fits_one_step
 from .geometry import Geometry
 from .options import Options, parse_options
 from .sequence import Sequence, optional_count, optional_name
 from .tensors import Tensor, as_tensor, empty_like, kind_of
 
 SomeStore = TypeVar("SomeStore", bound="Store")
-CREATE_KEYWORDS = ("kv_heads", "head_dim", "dtype", "layers", "name", "value_dim")
+CREATE_KEYWORDS = ("kv_heads", "head_dim", "dtype", "layers", "name", "value_dim", "values_in_keys", "retain")
 
 
 class Store:
@@ -35,11 +35,13 @@ class Store:
         layers: int = 1,
         name: str | None = None,
         value_dim: int | None = None,
+        values_in_keys: bool = False,
+        retain: int | list[int | None] | None = None,
         **unknown: Any,
     ) -> Sequence:
         """An empty sequence. Without a name it goes when this store closes; with one it stays until freed."""
         checks.known_keywords("keyword", unknown, CREATE_KEYWORDS)
-        geometry = Geometry.parse(kv_heads, head_dim, dtype, layers, value_dim)
+        geometry = Geometry.parse(kv_heads, head_dim, dtype, layers, value_dim, values_in_keys, retain)
         with self._lock:
             number = self._driver.create(geometry, optional_name(name))
         return Sequence(self._driver, self._lock, number, geometry, name)
@@ -61,8 +63,9 @@ class Store:
     def decode(self, seqs: Any, q: Any, k: Any, v: Any, layer: int = 0, *, at: Any = None, **options: Any) -> Any:
         """One step for a ragged batch. `q`, `k`, `v` and the result hold an array per sequence, in a list or along
         a first axis. `at` holds a length per sequence, or one for all."""
-        parsed = parse_options(options)
         works, geometries = self._batch(seqs, q, k, v, layer, at)
+        parsed = parse_options(options, len(works))
+        check_options(works, parsed)
         if not works:
             return ([], []) if parsed.return_lse else []
         with self._lock:
@@ -75,7 +78,12 @@ class Store:
         if any(seq._driver is not self._driver for seq in seqs):
             raise InvalidRequest("a sequence of the batch belongs to another store: open it through this one")
         lengths = list(at) if isinstance(at, list | tuple) or np.ndim(at) == 1 else [at] * len(seqs)
-        columns: dict[str, list[Any]] = {"q": _unstack("q", q), "k": _unstack("k", k), "v": _unstack("v", v)}
+        columns: dict[str, list[Any]] = {"q": _unstack("q", q), "k": _unstack("k", k)}
+        if seqs and seqs[0].values_in_keys:
+            given = v if isinstance(v, list | tuple) else [v] * len(columns["k"])
+            columns["v"] = [seqs[0]._geometry.values(keys, values) for keys, values in zip(k, given, strict=False)]
+        else:
+            columns["v"] = _unstack("v", v)
         for what, column in (columns | {"at": lengths}).items():
             if len(column) != len(seqs):
                 raise InvalidRequest(f"{what} must hold one entry for each of {len(seqs)} sequences, not {len(column)}")
@@ -90,7 +98,7 @@ class Store:
 
     def _decode(self, works: list[Work], geometry: Geometry, options: Options, stacked_q: Any) -> tuple[Any, Any]:
         one_kind = stacked_q is not None or len({kind_of(work.q.like) for work in works}) == 1
-        if one_kind and fits_one_step(works, geometry):
+        if one_kind and fits_one_step(works, geometry, options):
             out, lse = self._driver.step(works, options)
             return _split(out, works, stacked_q), None if lse is None else _split(lse, works, stacked_q)
         outs, lses = zip(*slicing.step(self._driver, geometry, works, options), strict=True)

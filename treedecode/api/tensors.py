@@ -13,6 +13,7 @@ from ..kernels.abi import DTYPE_CODES, NUMPY_DTYPES
 # Kernels read and write these; other float types go through float32.
 KERNEL_DTYPES = {NUMPY_DTYPES[name]: name for name in ("float32", "float16", "bfloat16", "float64")}
 KERNEL_CODES = {dtype: DTYPE_CODES[name] for dtype, name in KERNEL_DTYPES.items()}
+HOST_CODES = KERNEL_CODES | {np.dtype(name): DTYPE_CODES[name] for name in ("bool", "int32")}  # with those of options
 
 
 class HostTensor:
@@ -79,10 +80,11 @@ _readers: dict[type, Callable[[str, Any], Tensor]] = {}
 
 
 def as_tensor(what: str, array: Any) -> Tensor:
-    return (_readers.get(type(array)) or _find_reader(what, type(array)))(what, array)
+    return (_readers.get(type(array)) or find_reader(what, type(array)))(what, array)
 
 
-def _find_reader(what: str, kind: type) -> Callable[[str, Any], Tensor]:
+def find_reader(what: str, kind: type) -> Callable[[str, Any], Tensor]:
+    """Refuses a type that is no library's array."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if issubclass(kind, np.ma.MaskedArray):
         raise InvalidRequest(f"{what} is a masked array, whose mask would be ignored: pass a plain one")
@@ -159,19 +161,19 @@ def empty_like(like: Any, shape: tuple[int, ...], float32: bool = False) -> Any:
         return sys.modules["cupy"].empty(shape, np.float32 if float32 else like.dtype)
 
 
-def from_host(like: Any, result: np.ndarray, float32: bool = False) -> Any:
-    """`result`, which nobody else holds, as `empty_like` would have made it."""
+def from_host(like: Any, result: np.ndarray, keep_dtype: bool = False) -> Any:
+    """`result`, which nobody else holds, with the library and device of `like`, and its dtype unless `keep_dtype`."""
     if isinstance(like, np.ndarray):
-        return result if float32 or result.dtype == like.dtype else result.astype(like.dtype)
+        return result if keep_dtype or result.dtype == like.dtype else result.astype(like.dtype)
     if hasattr(like, "new_empty"):
         torch = sys.modules["torch"]
         is_bfloat16 = result.dtype == NUMPY_DTYPES["bfloat16"]
         tensor = (
             torch.from_numpy(result.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(result)
         )
-        return tensor.to(like.device, torch.float32 if float32 else like.dtype)
+        return tensor.to(like.device, None if keep_dtype else like.dtype)
     with like.device:
-        return sys.modules["cupy"].asarray(result if float32 else result.astype(like.dtype))
+        return sys.modules["cupy"].asarray(result if keep_dtype else result.astype(like.dtype))
 
 
 def cast_like(like: Any, result: Any) -> Any:

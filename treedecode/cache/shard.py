@@ -20,6 +20,8 @@ class Shard:
         self.length = 0
         self.writable = 0
         self.reserved = 0  # graph replays may grow the length up to this
+        self.kept_from = 0  # tokens before this have been dropped
+        self._dropped_blocks = 0  # the table's first entries, which this shard no longer holds
         self.filled = 0  # tokens of an open upload, stored beyond `length`
         self.promised = 0  # tokens that the open upload will have
         self.blocks, self.positions = pool.memory.new_table(), pool.memory.new_table()
@@ -35,7 +37,7 @@ class Shard:
             length,
             self.reserved,
             0,
-            0,
+            self.kept_from,
         )
 
     def _block_range(self, start: int, stop: int) -> tuple[int, int]:
@@ -76,16 +78,25 @@ class Shard:
         """Gives back the pages that hold none of the first `length` tokens."""
         self.positions.size = min(self.positions.size, self.placement.local_pages(self.rank, length))
         kept = self.layout.blocks_for(self.positions.size)
-        self.pool.release(self.blocks.values[kept:])
+        self.pool.release(self.blocks.values[max(kept, self._dropped_blocks) :])
         self.blocks.size = kept
         self.writable = min(self.writable, length)
+
+    def keep_last(self, tokens: int) -> None:
+        """Gives back the pages that hold none of the last so many tokens."""
+        self.kept_from = max(self.kept_from, self.length - tokens)
+        first = self.layout.first_block(self.placement.local_tokens(self.rank, self.kept_from) // PAGE_TOKENS)
+        if first > self._dropped_blocks:
+            self.pool.release(self.blocks.values[self._dropped_blocks : first])
+            self._dropped_blocks = first
 
     def fork(self, length: int) -> "Shard":
         fork = Shard(self.pool, self.layout, self.placement, self.rank)
         fork.length = fork.writable = length
         fork._list_pages(length)
         fork.blocks.write(0, self.blocks.values[: self.layout.blocks_for(fork.positions.size)])
-        self.pool.share(fork.blocks.values)
+        fork.kept_from, fork._dropped_blocks = self.kept_from, self._dropped_blocks
+        self.pool.share(fork.blocks.values[fork._dropped_blocks :])
         return fork
 
     def read_into(self, k: np.ndarray, v: np.ndarray, start: int) -> None:

@@ -7,12 +7,15 @@ from ..kernels import abi
 from ..kernels.cpu import library
 from .topology import wait
 
+SLICED_FLOATS = 32 << 10
+
 
 class LeaderTree:
     """Recursive doubling. Partners merge the same operands in the same order, and so hold the same bits.
 
     When the count is no power of two, the surplus leaders hand their state to a neighbour first and are told
-    the result last.
+    the result last. Of a large state, partners each merge one half, and swap the merged halves at the end: twice the
+    rounds, but traffic that does not grow with the nodes.
     """
 
     def __init__(self, comm: MPI.Comm, timeout: float) -> None:
@@ -33,22 +36,34 @@ class LeaderTree:
         """Merges in place the first `rows` of `states`, which lie at `address`. Returns a COMBINE_ status."""
         mine, theirs = states[: rows * width], self._received[: rows * width]
 
-        def merge_from(other: int) -> int:
-            left, right = (address, self._received_address)[:: 1 if self._comm.rank < other else -1]
-            return self._merge(address, left, right, rows, width)
+        def merge_from(other: int, span: range) -> int:
+            target, received = (base + 4 * span.start * width for base in (address, self._received_address))
+            left, right = (target, received) if self._comm.rank < other else (received, target)
+            return self._merge(target, left, right, len(span), width)
+
+        def part(array: np.ndarray, span: range) -> np.ndarray:
+            return array[span.start * width : span.stop * width]
 
         if self._partners is None:
             self._exchange(self._neighbour, mine, None)
             self._exchange(self._neighbour, None, mine)
             return abi.COMBINE_OK
+        kept, halvings = range(rows), []
         if self._neighbour is not None:
             self._exchange(self._neighbour, None, theirs)
-            if status := merge_from(self._neighbour):
+            if status := merge_from(self._neighbour, kept):
                 return status
         for partner in self._partners:
-            self._exchange(partner, mine, theirs)
-            if status := merge_from(partner):
+            given = kept
+            if rows * width >= SLICED_FLOATS:
+                halves = kept[: len(kept) // 2], kept[len(kept) // 2 :]
+                kept, given = halves if self._comm.rank < partner else halves[::-1]
+                halvings.append((partner, kept, given))
+            self._exchange(partner, part(mine, given), part(theirs, kept))
+            if status := merge_from(partner, kept):
                 return status
+        for partner, kept, given in reversed(halvings):
+            self._exchange(partner, part(mine, kept), part(mine, given))
         if self._neighbour is not None:
             self._exchange(self._neighbour, mine, None)
         return abi.COMBINE_OK

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from ..api.driver import Work
+from ..api.option_arrays import host_option
 from ..api.options import DEFAULTS, Options
 from ..api.rounding import host_queries, host_tokens
+from ..api.sight import Sight
 from ..api.tensors import HostTensor, Tensor, from_host
 from ..cache.pool import Table
 from ..cache.shard import Shard
@@ -71,6 +73,12 @@ class Backend(abc.ABC):
     def take_tokens(self, what: str, tokens: Tensor, dtype: str) -> Tensor:
         return HostTensor(host_tokens(what, tokens, dtype), tokens.like)
 
+    def take_option(self, what: str, array: Tensor) -> Tensor:
+        return HostTensor(host_option(array), array.like)
+
+    def takes_whole(self, work: Work, options: Options) -> bool:
+        return False
+
     def make_live(self, shards: list[Shard]) -> LiveShards:
         raise AssertionError("only a device that reports `capturing` is asked for this")
 
@@ -92,6 +100,14 @@ class Backend(abc.ABC):
         """Stores, attends, combines and finishes."""
 
     @abc.abstractmethod
+    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
+        """[tokens, q_heads, keys from start to stop]: -1 for a hidden key, and 0 for another rank's."""
+
+    @abc.abstractmethod
+    def describe_option(self, array: Tensor) -> tuple[int, ...]:
+        """An address, a stride in bytes for each axis, and a dtype code."""
+
+    @abc.abstractmethod
     def close(self) -> None: ...
 
     def step_fields(
@@ -100,7 +116,23 @@ class Backend(abc.ABC):
         """A `Step` of abi.h."""
         scale = layout.head_dim**-0.5 if options.scale is None else options.scale
         dims = layout.head_dim, layout.value_dim
-        return self.pool_address, layout.kv_heads, q_heads, *dims, scale, options.causal, signature, count
+        alibi = self.describe_option(options.alibi) if options.alibi else abi.NO_VECTOR
+        # The sink is one key of the whole sequence, so one rank has it.
+        sinks = self.describe_option(options.sinks) if options.sinks and not self.topology.rank else abi.NO_VECTOR
+        variant = options.window or 0, options.softcap or 0, *alibi, *sinks
+        return self.pool_address, layout.kv_heads, q_heads, *dims, scale, options.causal, signature, count, *variant
+
+    def sight_fields(self, sight: Sight) -> tuple[int, ...]:
+        """A `Sight` of abi.h."""
+        mask, blocks = abi.NO_ARRAY, abi.NO_ARRAY
+        if sight.mask:
+            address, by_token, by_head, by_key, dtype = self.describe_option(sight.mask)
+            mask = address, by_token, by_head if sight.mask.shape[1] > 1 else 0, by_key, dtype
+        if sight.blocks:
+            address, by_row, by_column, dtype = self.describe_option(sight.blocks)
+            blocks = address, by_row, 0, by_column, dtype
+        depths = self.describe_option(sight.depths) if sight.depths else abi.NO_VECTOR
+        return *mask, *blocks, *depths, sight.mask.shape[2] if sight.mask else 0, sight.block_size, sight.earlier, 0
 
 
 def work_fields(placed: list[Placed], describe: Describe) -> tuple[list[tuple[int, ...]], int]:
@@ -120,6 +152,8 @@ def store_fields(shard: Shard, length: int, k: Tensor, v: Tensor, describe: Desc
     return *shard.fields(length), 0, *abi.NO_ARRAY, *describe(k), *describe(v), 0, k.shape[0], 0, 0
 
 
-def finish_on_host(layout: Layout, states: int, q: Tensor, tokens: int, options: Options) -> tuple[Any, Any]:
-    out, lse = cpu_kernels.finish(layout, states, tokens, q.shape[1])
-    return from_host(q.like, out), from_host(q.like, lse, float32=True) if options.return_lse else None
+def finish_on_host(
+    layout: Layout, states: int, q: Tensor, tokens: int, options: Options, threads: int = 1
+) -> tuple[Any, Any]:
+    out, lse = cpu_kernels.finish(layout, states, tokens, q.shape[1], threads)
+    return from_host(q.like, out), from_host(q.like, lse, keep_dtype=True) if options.return_lse else None

@@ -16,6 +16,10 @@ class Record:
     reservation: int = 0  # the tokens that `reserve` was last asked for
     live: LiveShards | None = None  # once a graph has captured it
 
+    def drop_old_tokens(self, layer: int) -> None:
+        if self.geometry.retain and (tokens := self.geometry.retain[layer]):
+            self.shards[layer].keep_last(tokens)
+
 
 class Catalog:
     def __init__(self) -> None:

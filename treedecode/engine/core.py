@@ -7,10 +7,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..api.driver import Work, check_range
+from ..api.driver import Work, check_range, fits_one_step
 from ..api.geometry import MAX_TOKENS, Geometry
 from ..api.options import Options
 from ..api.tensors import Tensor
+from ..api.weights import largest
 from ..cache.admission import Admission, Claim
 from ..cache.placement import Placement
 from ..cache.pool import Pool
@@ -20,6 +21,7 @@ from ..errors import CacheFull, Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
 from .backend import Backend, LiveShards, Placed
 from .catalog import Catalog, Record
+from .preconditions import check_kept, check_keys, check_within, claims_for
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -75,8 +77,8 @@ class Core:
             self.pulled.append(record.live)
             if record.live.pull():
                 raise CacheFull(
-                    "a graph replay went past the sequence's reservation; it stored nothing and yielded NaN, "
-                    "as did any after it. Call reserve() and replay them"
+                    "a graph replay went past the sequence's reservation, or back to dropped tokens; it stored nothing "
+                    "and yielded NaN, as did any after it. Call reserve() and replay them"
                 )
         return record
 
@@ -124,6 +126,7 @@ class Core:
         record = self._record(sequence)
         shard, geometry = record.shards[layer], record.geometry
         check_range(start, stop, layer, shard.length)
+        check_kept("read from", start if start < stop else shard.length, shard)
         dims = geometry.head_dim, geometry.value_dim
         k, v = (np.zeros((stop - start, geometry.kv_heads, dim), geometry.read_dtype) for dim in dims)
         shard.read_into(k, v, start)
@@ -135,7 +138,7 @@ class Core:
     def truncate(self, sequence: int, length: int) -> None:
         self._enter("truncate")
         record = self._record(sequence)
-        _check_within("truncate to", length, record)
+        check_within("truncate to", length, record)
         # What was reserved stays usable, but shrinks to the amount asked for.
         cuts = [
             (shard, min(shard.reserved, length + record.reservation))
@@ -153,7 +156,7 @@ class Core:
         record = self._record(sequence)
         self.catalog.check_unused(name)
         if length is not None:
-            _check_within("fork at", length, record)
+            check_within("fork at", length, record)
         limit = MAX_TOKENS if length is None else length
         return self.catalog.add(
             Record(record.geometry, [shard.fork(min(shard.length, limit)) for shard in record.shards], name)
@@ -163,7 +166,9 @@ class Core:
     def reserve(self, sequence: int, tokens: int) -> None:
         self._enter("reserve")
         record = self._record(sequence)
-        self._admission.admit([claim for shard in record.shards for claim in _claims(shard, tokens, None)])
+        for layer in range(record.geometry.layers):
+            record.drop_old_tokens(layer)  # which graph replays cannot do
+        self._admission.admit([claim for shard in record.shards for claim in claims_for(shard, tokens, None)])
         record.reservation = tokens
         for shard in record.shards:
             shard.reserved = shard.length + tokens
@@ -182,11 +187,13 @@ class Core:
     @operation
     def append(self, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
         self._enter("append", k)
-        shard = self._record(sequence).shards[layer]
+        record = self._record(sequence)
+        shard = record.shards[layer]
         k, v = self._take_tokens(shard, k, v)
-        self._admission.admit(_claims(shard, k.shape[0], at))
+        self._admission.admit(claims_for(shard, k.shape[0], at))
         self.backend.store(shard, shard.length, k, v)
         shard.length += k.shape[0]
+        record.drop_old_tokens(layer)
 
     def _take_tokens(self, shard: Shard, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         dtype = shard.layout.dtype
@@ -196,7 +203,7 @@ class Core:
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
         self._enter("a call this large")
         shards = [self._record(sequence).shards[layer] for sequence in sequences]
-        self._admission.admit([claim for entry in zip(shards, tokens, at, strict=True) for claim in _claims(*entry)])
+        self._admission.admit([claim for entry in zip(shards, tokens, at, strict=True) for claim in claims_for(*entry)])
         for shard, count in zip(shards, tokens, strict=True):
             shard.promised = count
 
@@ -220,8 +227,13 @@ class Core:
             elif shard.promised:
                 shard.release_beyond(max(shard.length, shard.reserved))
             shard.filled = shard.promised = 0
+        for sequence in sequences:
+            self.catalog.get(sequence).drop_old_tokens(layer)
         if commit and not complete:
             raise InvalidRequest("the upload was committed before all of its tokens had come, and has been dropped")
+
+    def takes_whole(self, work: Work, options: Options) -> bool:
+        return not self.lost and self.backend.takes_whole(work, options)
 
     @operation
     def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
@@ -230,34 +242,53 @@ class Core:
         placed: list[Placed] = []
         claims: list[Claim] = []
         # Ranks compare a hash of this. It holds only numbers, whose hashes are the same in every process.
-        call: tuple[float, ...] = options.causal, options.scale or 0, works[0].q.shape[1]
-        for work in works:
+        call: tuple[float, ...] = options.causal, options.scale or 0, options.window or 0, options.softcap or 0
+        for index, work in enumerate(works):
             record = self._record(work.sequence)
             shard = record.shards[work.layer]
             length = shard.length if work.later is None else shard.length + shard.filled
             new_tokens = work.k.shape[0] if work.k else 0
             if work.at is not None or length + new_tokens > shard.writable:
-                claims += _claims(shard, new_tokens, work.at)
-            queries = work.q.shape[0] + (work.later or 0)
-            if options.causal and 0 < length + new_tokens < queries:
-                raise InvalidRequest(
-                    f"{queries} causal queries need at least as many keys, and there are {length + new_tokens}: "
-                    "append their keys first, or pass causal=False"
-                )
-            live = self._live_address(record, work, new_tokens) if backend.capturing else 0
+                claims += claims_for(shard, new_tokens, work.at)
+            check_keys(work, options, index, shard, length + new_tokens)
+            live = self._live_address(record, work, new_tokens, options) if backend.capturing else 0
             placed.append((backend.take(work, shard.layout.dtype), shard, length, live))
-            call += work.sequence, work.layer, length, new_tokens, queries
+            call += work.sequence, work.layer, length, new_tokens, *work.q.shape
+        if options.has_arrays:
+            options = options.with_arrays(backend.take_option)
         if claims:
             self._admission.admit(claims)
         result = backend.step(placed, options, hash(call) & 0xFFFFFFFF)
         if not backend.capturing:
             for work, shard, _, _ in placed:
-                if work.k is not None:
+                if work.k:
                     shard.length += work.k.shape[0]
+                    self.catalog.records[work.sequence].drop_old_tokens(work.layer)
         return result
 
-    def _live_address(self, record: Record, work: Work, new_tokens: int) -> int:
-        shard = record.shards[work.layer]
+    @operation
+    def weights(
+        self, work: Work, options: Options, lse: Tensor, start: int, stop: int, top: int | None
+    ) -> tuple[np.ndarray, ...]:
+        self._enter("weights", work.q)
+        shard = self._record(work.sequence).shards[work.layer]
+        check_range(start, stop, work.layer, shard.length)
+        check_keys(work, options, 0, shard, shard.length)
+        placed = self.backend.take(work, shard.layout.dtype), shard, shard.length, 0
+        found = self.backend.weights(placed, options.with_arrays(self.backend.take_option), lse, start, stop)
+        self.topology.join_disjoint(found)
+        if top is None:
+            return (np.maximum(found, 0),)
+        return largest(found, np.broadcast_to(np.arange(start, stop, dtype=np.int32), found.shape), top)
+
+    def _live_address(self, record: Record, work: Work, new_tokens: int, options: Options) -> int:
+        shard, retain = record.shards[work.layer], record.geometry.retain
+        if not fits_one_step([work], record.geometry, options._replace(sights=())):
+            raise InvalidRequest("a call this large cannot be part of a CUDA graph: only one that fits one step can")
+        if any(sight.blocks for sight in options.sights):
+            raise InvalidRequest("blocks cannot be part of a CUDA graph, since its shape depends on the length")
+        if retain and (kept := retain[work.layer]) and (options.window or MAX_TOKENS) > kept + 1:
+            raise InvalidRequest(f"in a CUDA graph, a layer that retains {kept} tokens needs a window within those")
         if work.at is not None:
             raise InvalidRequest("at= cannot be part of a CUDA graph, whose replays find another length each time")
         if new_tokens and shard.length + new_tokens > shard.reserved:
@@ -274,19 +305,3 @@ class Core:
         self.backend.tree.leave()
         if not was_lost:  # else a collective may still be pending
             self.topology.close()
-
-
-def _claims(shard: Shard, tokens: int, at: int | None) -> list[Claim]:
-    """What must be admitted before so many tokens can be added."""
-    if at is not None and at != shard.length:
-        raise InvalidRequest(f"at={at}, but the layer's length is {shard.length}: nothing was appended")
-    stop = shard.length + tokens
-    if stop > MAX_TOKENS:
-        raise CacheFull(f"a layer holds at most {MAX_TOKENS} tokens, and this one would have {stop}")
-    return [(shard, shard.writable, stop)] if stop > shard.writable else []
-
-
-def _check_within(action: str, length: int, record: Record) -> None:
-    longest = max(shard.length for shard in record.shards)
-    if length > longest:
-        raise InvalidRequest(f"cannot {action} {length} tokens: the longest layer's length is {longest}")

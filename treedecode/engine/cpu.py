@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..api.options import Options
-from ..api.tensors import KERNEL_CODES, HostTensor, Tensor
+from ..api.sight import Sight
+from ..api.tensors import HOST_CODES, HostTensor, Tensor
 from ..cache.pool import Table
 from ..cache.shard import Shard
 from ..combine.host import HostTree
@@ -55,18 +56,32 @@ class CpuBackend(Backend):
         return HostTensor(array if array.strides[2] == array.itemsize else np.ascontiguousarray(array), tokens.like)
 
     def store(self, shard: Shard, length: int, k: Tensor, v: Tensor) -> None:
-        kernels.store(shard.layout, self.step_fields(shard.layout), store_fields(shard, length, k, v, _describe))
+        kernels.store(
+            shard.layout, self.step_fields(shard.layout), store_fields(shard, length, k, v, _describe), self.threads
+        )
 
     def step(self, placed: list[Placed], options: Options, signature: int) -> tuple[Any, Any]:
         q, layout = placed[0][0].q, placed[0][1].layout
         works, tokens = work_fields(placed, _describe)
         step = self.step_fields(layout, q.shape[1], options, signature, len(works))
         states = self.tree.slot_address
-        kernels.attend(layout, step, works, self.instruction_set, self.threads, states)
+        sights = [self.sight_fields(sight) for sight in options.sights]
+        kernels.attend(layout, step, works, sights, self.instruction_set, self.threads, states)
         if self.topology.size > 1:
             self.tree.combine(tokens * q.shape[1], layout.state_width)
             states = self.tree.result_address
-        return finish_on_host(layout, states, q, tokens, options)
+        return finish_on_host(layout, states, q, tokens, options, self.threads)
+
+    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
+        q, layout = placed[0].q, placed[1].layout
+        found, by_row = np.zeros((*q.shape[:2], stop - start), np.float32), np.ascontiguousarray(lse.to_host())
+        step, (work,) = self.step_fields(layout, q.shape[1], options), work_fields([placed], _describe)[0]
+        sight = self.sight_fields(options.sights[0] if options.sights else Sight())
+        kernels.weights(layout, step, work, sight, (found.ctypes.data, by_row.ctypes.data, start, stop), self.threads)
+        return found
+
+    def describe_option(self, array: Any) -> tuple[int, ...]:
+        return _describe(array)
 
     def close(self) -> None:
         del self.blocks
@@ -74,7 +89,7 @@ class CpuBackend(Backend):
 
 def _describe(tensor: HostTensor) -> tuple[int, ...]:
     array = tensor.array
-    return array.ctypes.data, *array.strides, KERNEL_CODES[array.dtype]
+    return array.ctypes.data, *array.strides, HOST_CODES[array.dtype]
 
 
 def _instruction_set(wanted: str) -> str:

@@ -194,7 +194,7 @@ class CudaBackend(Backend):
             return (out if q.source is q.like else cast_like(q.like, out)), lse
         runtime.streamSynchronize(stream)
         self._staging.used = 0
-        return from_host(q.like, out.copy()), None if lse is None else from_host(q.like, lse.copy(), float32=True)
+        return from_host(q.like, out.copy()), None if lse is None else from_host(q.like, lse.copy(), keep_dtype=True)
 
     def _results(self, q: Any, layout: Layout, tokens: int, with_lse: bool) -> tuple[Any, Any, tuple[int, ...]]:
         """Arrays for the output and the log-sum-exp, and their `Output` of abi.h."""

@@ -9,7 +9,7 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from ..api.tensors import KERNEL_CODES
+from ..api.tensors import HOST_CODES
 from ..cache.pool import Table
 from ..cache.shard import Shard
 from ..kernels import abi
@@ -92,4 +92,4 @@ class Staging:
 
 def _slot(buffer: np.ndarray, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, Any, int]:
     array = np.ndarray(shape, dtype, buffer, offset)
-    return array, (array.ctypes.data, *array.strides, KERNEL_CODES[dtype]), offset + (array.nbytes + 127 & -128)
+    return array, (array.ctypes.data, *array.strides, HOST_CODES[dtype]), offset + (array.nbytes + 127 & -128)

@@ -15,7 +15,7 @@
 // The maximum of an empty state. Unlike -inf it gives no NaN in `a - b`, and no finite score lies below it.
 #define LOWEST (-3.402823466e+38f)
 
-enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT8, FLOAT8_E4M3 };
+enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT8, FLOAT8_E4M3, BOOL, INT32, INT64 };
 
 // Why a combine failed.
 enum { COMBINE_OK, COMBINE_TIMED_OUT, COMBINE_MISMATCH, COMBINE_PEER_LEFT };
@@ -26,6 +26,12 @@ typedef struct {
   long long token_stride, head_stride, dim_stride, dtype;
 } Array;
 
+// One number per query head or token. `data` is null for an option that was not given.
+typedef struct {
+  const char* data;
+  int stride, dtype;
+} Vector;
+
 // One rank's part of one layer of a sequence. Its tiles are ordered by local page, then KV head, then token.
 typedef struct {
   const int* blocks;     // the pool blocks that hold those tiles
@@ -35,7 +41,7 @@ typedef struct {
   int length;            // tokens stored on all ranks
   int reserved;          // graph replays may grow `length` up to this
   int failed;            // set by a replay that went past `reserved`; every later one yields NaN
-  int unused;
+  int kept_from;         // tokens before this have been dropped, and their blocks must not be read
 } Shard;
 
 // One sequence's share of a step.
@@ -48,6 +54,25 @@ typedef struct {
   int later_tokens;  // keys that follow the last query; not 0 when a long call is cut into slices
   int first_row;     // of this sequence in the result, which has a row per query token and head
 } Work;
+
+// A sequence's own options.
+typedef struct {
+  Array mask;    // [query tokens, heads, mask_keys]
+  Array blocks;  // [query blocks from that of the first query, 1, key blocks]
+  Vector depths;
+  int mask_keys, block_size;
+  int earlier_tokens;  // queries of the same call that earlier slices have had
+  int unused;
+} Sight;
+
+#define HIDDEN_WEIGHT (-1.0f)
+
+// Where the softmax weights of the keys [start, stop) go, as [row][key].
+typedef struct {
+  float* data;
+  const float* lse;
+  int start, stop;
+} Weights;
 
 // Where finished rows go. `lse` may be null.
 typedef struct {
@@ -62,7 +87,10 @@ typedef struct {
   float scale;
   int causal;
   unsigned signature;
-  int count;  // of Work entries
+  int count;      // of Work entries
+  int window;     // or 0
+  float softcap;  // or 0
+  Vector alibi, sinks;
 } Step;
 
 // GPU only: where a step's results and its blocks' partial states go.

@@ -37,6 +37,16 @@ SHARED_CODE float load_number(const char* address, int dtype) {
   return dtype == FLOAT32 ? *(const float*)address : (float)*(const double*)address;
 }
 
+SHARED_CODE float from_code(signed char code, int dtype) {
+  return dtype == INT8 ? code : from_float16(code * 128 & 0xbf80) * 256;
+}
+
+// An item of a cache's row, but for its scale.
+SHARED_CODE float load_item(const char* row, int index, int dtype) {
+  if (dtype == INT8 || dtype == FLOAT8_E4M3) return from_code(row[index], dtype);
+  return load_number(row + index * (dtype == FLOAT32 ? 4 : 2), dtype);
+}
+
 // Compared as integers, magnitudes order as floats do, and NaN wins.
 SHARED_CODE unsigned magnitude_bits(float x) { return bits_of(x) & 0x7fffffffu; }
 

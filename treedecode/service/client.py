@@ -19,6 +19,7 @@ from ..api.tensors import Tensor, from_host
 from ..errors import InvalidRequest, Unauthorized, Unavailable
 from .channel import Channel
 from .endpoint import Endpoint, default_endpoint
+from .wire_options import encode_options
 
 
 def connect(
@@ -129,23 +130,32 @@ class RemoteDriver:
         header = {"op": "append", "sequences": [sequence], "layer": layer, "at": at}
         self._channel.request(header, self._rounded(sequence, k, v))
 
-    def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
+    def _request_step(self, op: str, works: list[Work], options: Options, *last: np.ndarray, **fields: Any) -> Any:
         arrays, entries = [], []
         for work in works:
             arrays.append(host_queries(work.q))
-            if work.k is not None and work.v is not None:
+            if work.k and work.v:
                 arrays += self._rounded(work.sequence, work.k, work.v)
             entries.append((work.layer, work.at, work.later))
-        op = "attend" if works[0].k is None else "decode"
-        header: dict[str, Any] = {"op": op, "sequences": [work.sequence for work in works], "works": entries}
+        fields.update(op=op, sequences=[work.sequence for work in works], works=entries)
         if options is not DEFAULTS:
-            header["options"] = {
-                key: value for key, value in options._asdict().items() if value != getattr(DEFAULTS, key)
-            }
-        results, like = self._channel.request(header, arrays).arrays, works[0].q.like
-        return from_host(like, results[0].copy()), from_host(
-            like, results[1].copy(), True
-        ) if options.return_lse else None
+            fields["options"] = encode_options(options, arrays)
+        arrays += last
+        return self._channel.request(fields, arrays).arrays
+
+    def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
+        results, like = self._request_step("decode" if works[0].k else "attend", works, options), works[0].q.like
+        lse = from_host(like, results[1].copy(), keep_dtype=True) if options.return_lse else None
+        return from_host(like, results[0].copy()), lse
+
+    def takes_whole(self, work: Work, options: Options) -> bool:
+        return False
+
+    def weights(
+        self, work: Work, options: Options, lse: Tensor, start: int, stop: int, top: int | None
+    ) -> tuple[np.ndarray, ...]:
+        results = self._request_step("weights", [work], options, lse.to_host(), start=start, stop=stop, top=top)
+        return tuple(result.copy() for result in results)
 
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
         self._call("begin", sequences=sequences, layer=layer, tokens=tokens, at=at)

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..api.driver import Work, check_batch, fits_one_step, step_rows
-from ..api.geometry import Geometry
-from ..api.options import Options, parse_options
+from ..api.driver import Work, check_batch, check_options, fits_one_step, step_rows
+from ..api.geometry import MAX_TOKENS, Geometry
+from ..api.options import Options
 from ..api.sequence import optional_count, optional_name, token_count
-from ..api.tensors import HostTensor
+from ..api.tensors import KERNEL_CODES, HostTensor
 from ..errors import InvalidRequest
+from ..kernels.abi import STEP_WEIGHTS
 from .protocol import Frame, Header
+from .wire_options import decode_options
 
 if TYPE_CHECKING:
     from ..engine.core import Core
@@ -43,8 +45,14 @@ def _check_chunk(tokens: int, geometry: Geometry) -> None:
         raise InvalidRequest(f"one frame carries at most {geometry.chunk_tokens} tokens of this sequence, not {tokens}")
 
 
+def _check_floats(arrays: list[np.ndarray]) -> None:
+    if any(array.dtype not in KERNEL_CODES for array in arrays):
+        raise InvalidRequest("q, k and v must hold floating-point numbers")
+
+
 def _tokens(geometry: Geometry, arrays: list[np.ndarray]) -> tuple[HostTensor, HostTensor]:
     k, v = arrays
+    _check_floats(arrays)
     geometry.check_tokens(k.shape, v.shape)
     _check_chunk(len(k), geometry)
     return HostTensor(k, k), HostTensor(v, v)
@@ -65,8 +73,11 @@ def parse_step(core: "Core", frame: Frame) -> Step:
 
 
 def _parse_step(core: "Core", frame: Frame) -> Step:
-    header, tensors = frame.header, iter([HostTensor(array, array) for array in frame.arrays])
+    header = frame.header
     sequences, appends = header["sequences"], header["op"] == "decode"
+    arrays = frame.arrays[:-1] if header["op"] == "weights" else frame.arrays
+    tensors = iter([HostTensor(array, array) for array in arrays])
+    _check_floats(arrays[: len(sequences) * (3 if appends else 1)])
     works, geometries = [], []
     for sequence, entry in zip(sequences, _list(header, "works", len(sequences)), strict=True):
         if type(entry) is not list or len(entry) != 3 or entry[2 if appends else 1] is not None:
@@ -86,10 +97,14 @@ def _parse_step(core: "Core", frame: Frame) -> Step:
         check_batch(sequences, geometries)
         if len({work.q.like.dtype for work in works}) > 1:
             raise InvalidRequest("the queries of one step must have one dtype")
-    if not fits_one_step(works, geometries[0]):
+    options, q = decode_options(_map(header, "options"), tensors, len(works)), frame.arrays[0]
+    if next(tensors, None):
+        raise InvalidRequest("the request has more arrays than its works and options name")
+    check_options(works, options)
+    if not fits_one_step(works, geometries[0], options):
         raise InvalidRequest("the step is empty, has unequal head counts, or is too large: send it in slices")
-    options, q = parse_options(_map(header, "options")), frame.arrays[0]
-    kind = appends, geometries[0].layout, options, q.dtype, q.shape[1]
+    # A step with arrays among its options shares a launch with no other.
+    kind = appends, geometries[0].layout, options, q.dtype, q.shape[1], options.has_arrays and id(frame)
     return Step(works, geometries[0], options, step_rows(works), sum(work.q.shape[0] for work in works), kind)
 
 
@@ -97,6 +112,17 @@ def _step(core: "Core", frame: Frame) -> Frame:
     step = parse_step(core, frame)
     out, lse = core.step(step.works, step.options)
     return Frame({}, [out] if lse is None else [out, lse])
+
+
+def _weights(core: "Core", frame: Frame) -> Frame:
+    step, lse, top = _parse_step(core, frame), frame.arrays[-1], frame.header.get("top")
+    start, stop = (token_count(key, frame.header.get(key)) for key in ("start", "stop"))
+    if lse.shape != step.works[0].q.shape[:2] or lse.dtype != np.float32:
+        raise InvalidRequest("the last array must be the float32 lse of these queries")
+    if lse.size * (stop - start) > STEP_WEIGHTS:
+        raise InvalidRequest(f"one frame carries at most {STEP_WEIGHTS} weights")
+    top = None if top is None else checks.integer("top", top, 1, MAX_TOKENS)
+    return Frame({}, list(core.weights(step.works[0], step.options, HostTensor(lse, lse), start, stop, top)))
 
 
 def _create(core: "Core", frame: Frame) -> Frame:
@@ -180,6 +206,7 @@ COMMANDS = {
     "append": Command(_append, ("sequences", "layer", "at"), arrays=2, writes=True),
     "attend": Command(_step, ("sequences", "works", "options"), batched=True, arrays=1),
     "decode": Command(_step, ("sequences", "works", "options"), batched=True, arrays=3, writes=True),
+    "weights": Command(_weights, ("sequences", "works", "options", "start", "stop", "top"), arrays=2),
     "begin": Command(_begin, ("sequences", "layer", "tokens", "at"), batched=True, writes=True),
     "fill": Command(_fill, ("sequences", "layer"), arrays=2),
     "end": Command(_end, ("sequences", "layer", "commit"), batched=True),
@@ -199,7 +226,8 @@ def command_for(frame: Frame) -> Command:
         and all(type(sequence) is int for sequence in sequences)
     ):
         raise InvalidRequest(f"sequences must list {'one or more sequences' if command.batched else 'one sequence'}")
-    if len(frame.arrays) != command.arrays * len(sequences):
+    spare = len(frame.arrays) - command.arrays * len(sequences)
+    if spare < 0 or (spare and "options" not in header):
         raise InvalidRequest(f"{header['op']} takes {command.arrays} arrays per sequence")
     return command
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..engine.core import Core
     from .relay import Relay
 
-INSIDE_UPLOAD = ("fill", "attend", "read", "length", "end")
+INSIDE_UPLOAD = ("fill", "attend", "weights", "read", "length", "end")
 
 
 class Upload(NamedTuple):

@@ -17,11 +17,12 @@ MAGIC = b"TREE"
 PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, payload bytes
 ALIGNMENT = 16
 MAX_HELLO_BYTES = 1 << 10
-MAX_FRAME_BYTES = abi.STAGING_BYTES
+MAX_FRAME_BYTES = 16 << 20
 CACHED_FRAMES, CACHED_HEADER_BYTES = 256, 1 << 10  # a frame for each layer of any model
 SMALL_BYTES = 1 << 16  # below this, copying is cheaper than another system call
 
 WIRE_DTYPES = {name: abi.NUMPY_DTYPES[name] for name in ("float32", "float16", "bfloat16")}
+WIRE_DTYPES |= {name: np.dtype(name) for name in ("bool", "int32")}
 WIRE_NAMES = {dtype: name for name, dtype in WIRE_DTYPES.items()}
 ERRORS = {
     error.__name__: error

@@ -9,10 +9,11 @@ from ...errors import Unavailable
 
 SIGNATURES = {
     "td_best_instruction_set": [],
-    "td_attend": [c_void_p, c_void_p, c_void_p, c_int, c_int, c_void_p],
-    "td_store": [c_void_p, c_void_p, c_void_p],
+    "td_weights": [c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int],
+    "td_attend": [c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_int, c_void_p],
+    "td_store": [c_void_p, c_void_p, c_void_p, c_int],
     "td_merge": [c_void_p, c_void_p, c_void_p, c_int, c_int],
-    "td_finish": [c_void_p, c_int, c_int, c_void_p],
+    "td_finish": [c_void_p, c_int, c_int, c_void_p, c_int],
     "td_signal": [c_void_p, c_uint],
     "td_await": [c_void_p, c_uint, c_void_p, c_double],
     "td_fail": [c_void_p, c_int],

@@ -1,17 +1,18 @@
-// One rank's attention over a ragged batch, cut into tasks for OpenMP threads.
+// One rank's attention over a ragged batch, cut into jobs for OpenMP threads.
 //
-// A unit is up to TASK_ROWS query rows of one KV head. Its tiles are cut into splits; each split is a task
-// with a state of its own, and those are merged in order, so the bits do not depend on the scheduling.
+// A unit is some query rows of one KV head. Its tiles are cut into splits; each split is a job with a state of its own,
+// and those are merged in order, so the bits do not depend on the scheduling.
+#include <omp.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "../formats.h"
 #include "state.h"
 #include "tiles.h"
 
-#define TASKS_PER_THREAD 8  // lets the others catch up for a core that is slow or shared
-#define MIN_TASK_TILES 32
-#define RUN_TILES 256  // sums start afresh this often, which bounds their rounding error at any length
+#define DECODE_JOBS_PER_THREAD 8  // lets the others catch up for a core that is slow or shared
+#define PREFILL_JOBS_PER_THREAD 2  // fewer, since each must first rearrange many queries
+#define MIN_JOB_TILES 32
+#define RUN_TILES 512  // sums start afresh this often, which bounds their rounding error at any length
 
 enum { PORTABLE, AVX2, AVX512 };
 
@@ -24,117 +25,130 @@ int td_best_instruction_set(void) {
   return PORTABLE;
 }
 
-static AttendTiles* loop_for(int instruction_set) {
+static AttendTiles* loop_for(int instruction_set, int prefill) {
 #ifdef __x86_64__
-  if (instruction_set != PORTABLE) return instruction_set == AVX512 ? td_tiles_avx512 : td_tiles_avx2;
+  if (instruction_set == AVX512) return prefill ? td_prefill_avx512 : td_decode_avx512;
+  if (instruction_set == AVX2) return prefill ? td_prefill_avx2 : td_decode_avx2;
 #endif
-  return td_tiles_portable;
+  return prefill ? td_prefill_portable : td_decode_portable;
 }
 
 typedef struct {
-  const Work* work;
-  int head, first_row, rows;  // rows count this head's queries, by token and then by query head
-  int tiles, first_task, splits;
+  Task task;
+  int first_tile, stop_tile, first_job, splits;
 } Unit;
 
 static int divide_up(long long a, long long b) { return (a + b - 1) / b; }
-static int smaller(int a, int b) { return a < b ? a : b; }
-static int group_size(const Step* step) { return step->q_heads / step->kv_heads; }
-static int row_token(const Step* step, const Unit* unit, int row) { return (unit->first_row + row) / group_size(step); }
-static int row_head(const Step* step, const Unit* unit, int row) {
-  return unit->head * group_size(step) + (unit->first_row + row) % group_size(step);
-}
+static int head_rows(const Step* step, const Work* work) { return work->query_tokens * (step->q_heads / step->kv_heads); }
 
-static void prepare(Task* task, const Step* step, const Layout* layout, const Unit* unit) {
-  const Work* work = unit->work;
-  task->step = step, task->layout = layout, task->shard = &work->shard;
-  task->head = unit->head, task->rows = unit->rows, task->length = work->shard.length + work->new_tokens;
-  int padded_rows = divide_up(unit->rows, ROW_GROUP) * ROW_GROUP;
-  int first_position = task->length - work->later_tokens - work->query_tokens;
-  memset(task->queries, 0, sizeof(float) * padded_rows * layout->key_dim);
-  for (int row = 0; row < padded_rows; row++) {
-    int token = row_token(step, unit, smaller(row, unit->rows - 1));
-    task->visible[row] = step->causal ? first_position + token + 1 : task->length;
-    if (row >= unit->rows) continue;
-    const char* query = row_of(&work->q, token, row_head(step, unit, row));
-    for (int dim = 0; dim < step->head_dim; dim++)
-      task->queries[row * layout->key_dim + dim] = load_number(query + dim * work->q.dim_stride, work->q.dtype);
-  }
-}
-
-static void run_task(const Step* step, const Layout* layout, const Unit* unit, int split, AttendTiles* attend_tiles,
-                     float* states) {
-  Task task;
-  float run[TASK_ROWS * (MAX_DIM + STATE_TRAILER)];
-  int width = state_width(layout);
-  int first = (long long)unit->tiles * split / unit->splits, stop = unit->tiles * (split + 1LL) / unit->splits;
-  prepare(&task, step, layout, unit);
-  td_clear(states, unit->rows, width, step->signature);
-  for (; first < stop; first += RUN_TILES) {
-    td_clear(run, unit->rows, width, step->signature);
-    attend_tiles(&task, first, smaller(first + RUN_TILES, stop), run);
-    td_merge(states, states, run, unit->rows, width);
-  }
-}
-
-static void merge_splits(const Step* step, const Unit* unit, float* partials, long task_floats, int width,
-                         float* states) {
-  float* merged = partials + unit->first_task * task_floats;
-  for (int split = 1; split < unit->splits; split++)
-    td_merge(merged, merged, merged + split * task_floats, unit->rows, width);
-  for (int row = 0; row < unit->rows; row++) {
-    long target = unit->work->first_row + row_token(step, unit, row) * step->q_heads + row_head(step, unit, row);
-    memcpy(states + target * width, merged + row * width, sizeof(float) * width);
-  }
+void td_load_query(const Task* task, const Row* row, float* target, int stride) {
+  const Array* q = &task->scene.work->q;
+  const char* query = row_of(q, row->token, row->head);
+  int dim = 0;
+  for (; dim < task->scene.step->head_dim; dim++) target[dim * stride] = load_number(query + dim * q->dim_stride, q->dtype);
+  for (; dim < task->layout->key_dim; dim++) target[dim * stride] = 0;
 }
 
 // Stores the new tokens, lists the units, and returns the number of tiles they will visit.
-static long long plan_units(const Step* step, const Layout* layout, const Work* works, Unit* unit) {
+static long long plan_units(const Step* step, const Layout* layout, const Work* works, const Sight* sights, int threads,
+                            Unit* unit) {
+  static const Sight none;
   long long total = 0;
-  for (const Work* work = works; work < works + step->count; work++) {
-    int tiles = divide_up(td_store(step, layout, work), TILE_TOKENS), rows = work->query_tokens * group_size(step);
+  for (int i = 0; i < step->count; i++) {
+    const Work* work = &works[i];
+    Scene scene = {step, work, sights ? &sights[i] : &none, work->shard.length + work->new_tokens};
+    int tiles = divide_up(td_store(step, layout, work, threads), TILE_TOKENS), pages = divide_up(tiles, PAGE_TILES);
     for (int head = 0; head < step->kv_heads; head++)
-      for (int row = 0; row < rows; row += TASK_ROWS, total += tiles)
-        *unit++ = (Unit){.work = work, .head = head, .first_row = row, .rows = smaller(rows - row, TASK_ROWS),
-                         .tiles = tiles};
+      for (int row = 0; row < head_rows(step, work); row += PREFILL_ROWS, unit++) {
+        unit->task = (Task){scene, layout, head, row, smaller(head_rows(step, work) - row, PREFILL_ROWS)};
+        Reach reach = task_reach(&unit->task, 0, unit->task.rows);
+        int stop_page = pages_before(work->shard.positions, pages, scene.length + reach.below);
+        unit->first_tile = PAGE_TILES * first_page_within(scene, &reach, work->shard.positions, pages);
+        unit->stop_tile = larger(smaller(PAGE_TILES * stop_page, tiles), unit->first_tile);
+        total += unit->stop_tile - unit->first_tile;
+      }
   }
   return total;
 }
 
-// Writes a state row per query token and head. Returns 0, or -1 when out of memory.
-int td_attend(const Step* step, const Layout* layout, const Work* works, int instruction_set, int threads,
-              float* states) {
-  int unit_count = 0, most_rows = 0, width = state_width(layout);
+// `workspace` begins with room for the states of one run.
+static void run_job(const Unit* unit, int split, int instruction_set, float* workspace, long run_floats, float* states) {
+  const Task* task = &unit->task;
+  AttendTiles* attend_tiles = loop_for(instruction_set, task->rows > DECODE_ROWS);
+  long long pages = divide_up(unit->stop_tile - unit->first_tile, PAGE_TILES);
+  int first = unit->first_tile + PAGE_TILES * (pages * split / unit->splits), width = state_width(task->layout);
+  int stop = smaller(unit->first_tile + PAGE_TILES * (pages * (split + 1) / unit->splits), unit->stop_tile);
+  float* run = states;
+  do {
+    td_clear(run, task->rows, width, task->scene.step->signature);
+    attend_tiles(task, first, smaller(first + RUN_TILES, stop), workspace + run_floats, run);
+    if (run != states) td_merge(states, states, run, task->rows, width);
+    run = workspace, first += RUN_TILES;
+  } while (first < stop);
+}
+
+static void merge_splits(const Unit* unit, float* partials, long job_floats, float* states) {
+  const Task* task = &unit->task;
+  const Step* step = task->scene.step;
+  float* merged = partials + unit->first_job * job_floats;
+  int width = state_width(task->layout);
+  for (int split = 1; split < unit->splits; split++)
+    td_merge(merged, merged, merged + split * job_floats, task->rows, width);
+  for (int index = 0; index < task->rows; index++, merged += width) {
+    Row row = task_row(task, index);
+    if (step->sinks.data) td_add_sink(merged, width, vector_number(&step->sinks, row.head));
+    long target = task->scene.work->first_row + row.token * step->q_heads + row.head;
+    memcpy(states + target * width, merged, sizeof(float) * width);
+  }
+}
+
+// Memory that lasts from step to step, because fresh pages would cost a fault each. Null if there is none.
+static float* scratch(size_t floats) {
+  static _Thread_local float* memory;
+  static _Thread_local size_t size;
+  if (floats > size) {
+    free(memory);
+    memory = aligned_alloc(64, sizeof(float) * ((floats + 15) & -16));
+    size = memory ? floats : 0;
+  }
+  return memory;
+}
+
+// Writes a state row per query token and head. `sights` may be null. Returns 0, or -1 when out of memory.
+int td_attend(const Step* step, const Layout* layout, const Work* works, const Sight* sights, int instruction_set,
+              int threads, float* states) {
+  int unit_count = 0, most_rows = 0;
   for (int i = 0; i < step->count; i++) {
-    int rows = works[i].query_tokens * group_size(step);
-    unit_count += step->kv_heads * divide_up(rows, TASK_ROWS);
-    if (rows > most_rows) most_rows = smaller(rows, TASK_ROWS);
+    unit_count += step->kv_heads * divide_up(head_rows(step, &works[i]), PREFILL_ROWS);
+    most_rows = larger(most_rows, smaller(head_rows(step, &works[i]), PREFILL_ROWS));
   }
-  long task_floats = (long)most_rows * width, most_tasks = unit_count + threads * TASKS_PER_THREAD;
-  Unit* units = malloc(sizeof(Unit) * unit_count + (sizeof(int) + sizeof(float) * task_floats) * most_tasks);
+  int wanted_jobs = threads * (most_rows > DECODE_ROWS ? PREFILL_JOBS_PER_THREAD : DECODE_JOBS_PER_THREAD);
+  long most_jobs = unit_count + wanted_jobs, job_floats = (most_rows * state_width(layout) + 15) & -16;
+  long thread_floats = job_floats + WORKSPACE_FLOATS(layout);
+  float* workspaces = scratch(threads * thread_floats + most_jobs * job_floats);
+  Unit* units = workspaces ? malloc(sizeof(Unit) * unit_count + sizeof(int) * most_jobs) : NULL;
   if (!units) return -1;
-  int* task_units = (int*)(units + unit_count);
-  float* partials = (float*)(task_units + most_tasks);
+  int* job_units = (int*)(units + unit_count);
+  float* partials = workspaces + threads * thread_floats;
 
-  long long total_tiles = plan_units(step, layout, works, units);
-  int task_tiles = divide_up(total_tiles, threads * TASKS_PER_THREAD), task_count = 0;
-  if (task_tiles < MIN_TASK_TILES) task_tiles = MIN_TASK_TILES;
+  long long total_tiles = plan_units(step, layout, works, sights, threads, units);
+  int job_tiles = larger(divide_up(total_tiles, wanted_jobs), MIN_JOB_TILES), job_count = 0;
   for (int i = 0; i < unit_count; i++) {
-    units[i].first_task = task_count;
-    units[i].splits = units[i].tiles ? divide_up(units[i].tiles, task_tiles) : 1;
-    for (int split = 0; split < units[i].splits; split++) task_units[task_count++] = i;
+    units[i].first_job = job_count;
+    units[i].splits = larger(divide_up(units[i].stop_tile - units[i].first_tile, job_tiles), 1);
+    for (int split = 0; split < units[i].splits; split++) job_units[job_count++] = i;
   }
 
-  AttendTiles* attend_tiles = loop_for(instruction_set);
-#pragma omp parallel num_threads(threads) if (total_tiles > MIN_TASK_TILES)
+#pragma omp parallel num_threads(threads) if (total_tiles > MIN_JOB_TILES)
   {
+    float* workspace = workspaces + omp_get_thread_num() * thread_floats;
 #pragma omp for schedule(dynamic)
-    for (int task = 0; task < task_count; task++) {
-      const Unit* unit = &units[task_units[task]];
-      run_task(step, layout, unit, task - unit->first_task, attend_tiles, partials + task * task_floats);
+    for (int job = 0; job < job_count; job++) {
+      const Unit* unit = &units[job_units[job]];
+      run_job(unit, job - unit->first_job, instruction_set, workspace, job_floats, partials + job * job_floats);
     }
 #pragma omp for nowait
-    for (int i = 0; i < unit_count; i++) merge_splits(step, &units[i], partials, task_floats, width, states);
+    for (int i = 0; i < unit_count; i++) merge_splits(&units[i], partials, job_floats, states);
   }
   free(units);
   return 0;

@@ -1,4 +1,4 @@
-"""Launches attend.c and store.c, and finishes states on the host."""
+"""Launches attend.c, weights.c and store.c, and finishes states on the host."""
 
 import struct
 from typing import Any
@@ -10,7 +10,7 @@ from ..layout import Layout
 from . import library
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-STEP, WORK, OUTPUT = struct.Struct(abi.STEP), struct.Struct(abi.WORK), struct.Struct(abi.OUTPUT)
+STEP, WORK, SIGHT, OUTPUT, WEIGHTS = map(struct.Struct, (abi.STEP, abi.WORK, abi.SIGHT, abi.OUTPUT, abi.WEIGHTS))
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
@@ -19,21 +19,40 @@ def supported_instruction_sets() -> tuple[str, ...]:
 
 
 def attend(
-    layout: Layout, step: tuple[Any, ...], works: list[tuple[int, ...]], instruction_set: str, threads: int, states: int
+    layout: Layout,
+    step: tuple[Any, ...],
+    works: list[tuple[int, ...]],
+    sights: list[tuple[int, ...]],
+    instruction_set: str,
+    threads: int,
+    states: int,
 ) -> None:
-    packed = b"".join([WORK.pack(*work) for work in works])
+    """`sights` is empty, or holds one for each work."""
+    packed = b"".join([WORK.pack(*work) for work in works]), b"".join([SIGHT.pack(*sight) for sight in sights]) or None
     code = INSTRUCTION_SETS.index(instruction_set)
-    if library().td_attend(STEP.pack(*step), layout.packed, packed, code, threads, states):
+    if library().td_attend(STEP.pack(*step), layout.packed, *packed, code, threads, states):
         raise MemoryError("no memory for the attention kernel's workspace")
 
 
-def store(layout: Layout, step: tuple[Any, ...], work: tuple[int, ...]) -> None:
-    library().td_store(STEP.pack(*step), layout.packed, WORK.pack(*work))
+def weights(
+    layout: Layout,
+    step: tuple[Any, ...],
+    work: tuple[int, ...],
+    sight: tuple[int, ...],
+    target: tuple[int, ...],
+    threads: int,
+) -> None:
+    packed = WORK.pack(*work), SIGHT.pack(*sight), WEIGHTS.pack(*target)
+    library().td_weights(STEP.pack(*step), layout.packed, *packed, threads)
 
 
-def finish(layout: Layout, states: int, tokens: int, heads: int) -> tuple[np.ndarray, np.ndarray]:
+def store(layout: Layout, step: tuple[Any, ...], work: tuple[int, ...], threads: int) -> None:
+    library().td_store(STEP.pack(*step), layout.packed, WORK.pack(*work), threads)
+
+
+def finish(layout: Layout, states: int, tokens: int, heads: int, threads: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """The float32 output and log-sum-exp of the states at an address."""
     out, lse = np.empty((tokens, heads, layout.value_dim), np.float32), np.empty((tokens, heads), np.float32)
     output = OUTPUT.pack(out.ctypes.data, lse.ctypes.data, abi.DTYPE_CODES["float32"], layout.value_dim)
-    library().td_finish(states, tokens * heads, layout.state_width, output)
+    library().td_finish(states, tokens * heads, layout.state_width, output, threads)
     return out, lse

@@ -13,6 +13,7 @@
 #include "state.h"
 
 #define SPIN_SECONDS 2e-3         // a step's usual wait is far shorter than going to sleep and waking
+#define SLICED_FLOATS (32 << 10)   // from this size on, every rank merges a slice
 #define NAP_NANOSECONDS 200000000  // sleepers look at the failure word this often
 
 typedef struct {
@@ -23,7 +24,7 @@ typedef struct {
 typedef struct {
   Counter* failure;    // the first COMBINE_ error of any rank
   Counter* published;  // steps whose result is ready
-  Counter* arrived;    // per rank: steps whose subtree is merged into its slot
+  Counter* arrived;    // per rank: two for each step, the second once its share of the merge is done
   float* result;
   float* slots;  // per rank
   long long slot_floats;
@@ -43,13 +44,13 @@ void td_signal(Counter* counter, unsigned value) {
   if (atomic_load(&counter->sleepers)) syscall(SYS_futex, &counter->value, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-// Waits until the counter holds `value`, and returns a COMBINE_ status.
+// Waits until the counter has reached `value`, and returns a COMBINE_ status.
 int td_await(Counter* counter, unsigned value, Counter* failure, double timeout) {
   double start = now();
   for (;;) {
     // Read first: a rank that signals and then leaves must not be taken for one that never signalled.
     unsigned failed = atomic_load(&failure->value), seen = atomic_load(&counter->value);
-    if (seen == value) return COMBINE_OK;
+    if ((int)(seen - value) >= 0) return COMBINE_OK;
     if (failed) return failed;
     double waited = now() - start;
     if (waited > timeout) return COMBINE_TIMED_OUT;
@@ -71,18 +72,40 @@ int td_fail(Counter* failure, int status) {
 
 static float* slot(const Node* node, int rank) { return node->slots + rank * node->slot_floats; }
 
+static int merge_subtree(const Node* node, unsigned done, int rows, int width) {
+  float* mine = slot(node, node->rank);
+  int status = COMBINE_OK;
+  for (int distance = 1; !status && !(node->rank & distance) && node->rank + distance < node->size; distance *= 2) {
+    status = td_await(&node->arrived[node->rank + distance], done, node->failure, node->timeout);
+    if (!status) status = td_merge(mine, mine, slot(node, node->rank + distance), rows, width);
+  }
+  return status;
+}
+
+static int await_all(const Node* node, unsigned value) {
+  int status = COMBINE_OK;
+  for (int rank = 0; !status && rank < node->size; rank++)
+    status = td_await(&node->arrived[rank], value, node->failure, node->timeout);
+  return status;
+}
+
+static int merge_slice(const Node* node, unsigned done, int rows, int width) {
+  long first = (long)rows * node->rank / node->size, count = (long)rows * (node->rank + 1) / node->size - first;
+  float* merged = slot(node, 0) + first * width;
+  td_signal(&node->arrived[node->rank], done - 1);
+  int status = await_all(node, done - 1);
+  for (int rank = 1; !status && rank < node->size; rank++)
+    status = td_merge(merged, merged, slot(node, rank) + first * width, count, width);
+  return status;
+}
+
 // Leaves the node's merged state in the leader's slot. Lower ranks are always the left operand.
 int td_node_reduce(Node* node, int rows, int width) {
-  unsigned step = node->steps + 1;
-  float* mine = slot(node, node->rank);
-  for (int distance = 1; !(node->rank & distance) && node->rank + distance < node->size; distance *= 2) {
-    int child = node->rank + distance;
-    int status = td_await(&node->arrived[child], step, node->failure, node->timeout);
-    if (!status) status = td_merge(mine, mine, slot(node, child), rows, width);
-    if (status) return td_fail(node->failure, status);
-  }
-  td_signal(&node->arrived[node->rank], step);
-  return COMBINE_OK;
+  unsigned done = 2 * (node->steps + 1);
+  int sliced = rows * width >= SLICED_FLOATS, status = (sliced ? merge_slice : merge_subtree)(node, done, rows, width);
+  if (!status) td_signal(&node->arrived[node->rank], done);
+  if (!status && sliced && node->rank == 0) status = await_all(node, done);
+  return status ? td_fail(node->failure, status) : COMBINE_OK;
 }
 
 // Makes the leader's slot every rank's result. One buffer is enough: the leader cannot get here again before

@@ -31,13 +31,20 @@ int td_merge(float* out, const float* a, const float* b, int rows, int width) {
   return COMBINE_OK;
 }
 
-void td_finish(const float* states, int rows, int width, const Output* output) {
-  float* out = (float*)output->data;
-  for (int row = 0; row < rows; row++, states += width, out += output->value_dim) {
-    const float* trailer = states + width - STATE_TRAILER;
-    float denominator = trailer[STATE_DENOMINATOR];
+void td_add_sink(float* state, int width, float logit) {
+  float* trailer = state + width - STATE_TRAILER;
+  float max = fmaxf(trailer[STATE_MAX], logit), decay = weight(trailer[STATE_MAX], max);
+  for (int dim = 0; dim < width - STATE_TRAILER; dim++) state[dim] *= decay;
+  trailer[STATE_MAX] = max, trailer[STATE_DENOMINATOR] = trailer[STATE_DENOMINATOR] * decay + weight(logit, max);
+}
+
+void td_finish(const float* states, int rows, int width, const Output* output, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 512)
+  for (long row = 0; row < rows; row++) {
+    const float *state = states + row * width, *trailer = state + width - STATE_TRAILER;
+    float *out = (float*)output->data + row * output->value_dim, denominator = trailer[STATE_DENOMINATOR];
     if (denominator == 0) memset(out, 0, sizeof(float) * output->value_dim);
-    else for (int dim = 0; dim < output->value_dim; dim++) out[dim] = states[dim] / denominator;
+    else for (int dim = 0; dim < output->value_dim; dim++) out[dim] = state[dim] / denominator;
     if (output->lse) output->lse[row] = trailer[STATE_MAX] + log(denominator);
   }
 }

@@ -7,5 +7,8 @@ void td_clear(float* states, int rows, int width, unsigned signature);
 // out = a merged with b, where `out` may be either. Returns COMBINE_MISMATCH if their signatures differ.
 int td_merge(float* out, const float* a, const float* b, int rows, int width);
 
+// Merges one key whose value is zero into one row.
+void td_add_sink(float* state, int width, float logit);
+
 // Writes float32 rows of numerator / denominator, and their log-sum-exp.
-void td_finish(const float* states, int rows, int width, const Output* output);
+void td_finish(const float* states, int rows, int width, const Output* output, int threads);

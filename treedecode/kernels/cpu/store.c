@@ -24,19 +24,23 @@ static void store_row(const Layout* layout, const Array* array, int token, int h
   memset(target + dims * layout->item_bytes, 0, (stored_dims - dims) * layout->item_bytes);
 }
 
-int td_store(const Step* step, const Layout* layout, const Work* work) {
+int td_store(const Step* step, const Layout* layout, const Work* work, int threads) {
   const Shard* shard = &work->shard;
   int first = shard->local_tokens, stop = first;
   while (stop < shard->pages * PAGE_TOKENS && slot_position(shard, stop) < shard->length + work->new_tokens) stop++;
-  int key_bytes = layout->key_dim * layout->item_bytes, value_bytes = layout->value_dim * layout->item_bytes;
+  int key_bytes = layout->key_dim * layout->item_bytes;
+#pragma omp parallel for num_threads(threads) if (stop - first > PAGE_TOKENS)
   for (int slot = first; slot < stop; slot++) {
     int token = slot_position(shard, slot) - shard->length, within = slot % TILE_TOKENS;
     for (int head = 0; head < step->kv_heads; head++) {
       char* tile = tile_address(step, layout, shard, head, slot / TILE_TOKENS);
       float* scales = (float*)(tile + layout->scales_offset) + 2 * within;
       store_row(layout, &work->k, token, head, step->head_dim, layout->key_dim, tile + within * key_bytes, scales);
-      store_row(layout, &work->v, token, head, step->value_dim, layout->value_dim,
-                tile + layout->values_offset + within * value_bytes, scales + 1);
+      if (layout->values_offset)
+        store_row(layout, &work->v, token, head, step->value_dim, layout->value_dim,
+                  tile + layout->values_offset + within * layout->value_stride, scales + 1);
+      else if (layout->item_bytes == 1)  // the values lie in the keys
+        scales[1] = scales[0];
     }
   }
   return stop;

@@ -1,22 +1,47 @@
-// What the threaded driver asks of an instruction set: attention of a few query rows over a run of tiles.
+// What the threaded driver asks of an instruction set: attention of some query rows over a run of tiles.
 #pragma once
+#include "../sight.h"
 #include "layout.h"
 
-#define MAX_DIM 256
-#define ROW_GROUP 4   // rows that share each load of a key or value
-#define TASK_ROWS 32  // rows that share a tile while it is in the first-level cache
+#define MAX_DIM 576
+#define ROW_GROUP 4      // in decode, rows that share each load of a key or value
+#define DECODE_ROWS 32   // at most, and they share a tile while it is in the first-level cache
+#define PREFILL_ROWS 256  // at most, and they share the widening of each page
 
 typedef struct {
-  const Step* step;
+  Scene scene;
   const Layout* layout;
-  const Shard* shard;
-  int head, rows;
-  int length;              // slots from this position on hold stale bytes
-  int visible[TASK_ROWS];  // a row sees the positions below this
-  _Alignas(64) float queries[TASK_ROWS * MAX_DIM];  // [row][key_dim], zero up to a whole ROW_GROUP
+  int head, first_row, rows;  // rows count this KV head's queries, by token and then by query head
 } Task;
 
-// Writes the state of the task's rows over tiles [first, stop) into `states`, which the caller has cleared.
-typedef void AttendTiles(const Task* task, int first, int stop, float* states);
+// Rows beyond the task's last stand for that one.
+static inline Row task_row(const Task* task, int row) {
+  int group = task->scene.step->q_heads / task->scene.step->kv_heads;
+  int index = task->first_row + smaller(row, task->rows - 1);
+  return row_for(task->scene, index / group, task->head * group + index % group);
+}
 
-AttendTiles td_tiles_portable, td_tiles_avx2, td_tiles_avx512;
+static inline Reach task_reach(const Task* task, int first_row, int rows) {
+  return reach_of(task->scene, task_row(task, first_row).token, task_row(task, first_row + rows - 1).token);
+}
+
+static inline const char* task_tile(const Task* task, int tile) {
+  return tile_address(task->scene.step, task->layout, &task->scene.work->shard, task->head, tile);
+}
+
+// Counted from the sequence's end.
+static inline int tile_position(const Task* task, int tile) {
+  return slot_position(&task->scene.work->shard, tile * TILE_TOKENS) - task->scene.length;
+}
+
+// Writes a row's query, in float32 and padded with zeros, to every `stride`th float of `target`.
+void td_load_query(const Task* task, const Row* row, float* target, int stride);
+
+// Adds the keys of tiles [first, stop) to the task's cleared `states`. For prefill, `first` begins a page.
+typedef void AttendTiles(const Task* task, int first, int stop, float* workspace, float* states);
+
+// Its floats, for either.
+#define WORKSPACE_FLOATS(layout) ((PREFILL_ROWS + PAGE_TOKENS) * ((layout)->key_dim + (layout)->value_dim))
+
+AttendTiles td_decode_portable, td_decode_avx2, td_decode_avx512;
+AttendTiles td_prefill_portable, td_prefill_avx2, td_prefill_avx512;

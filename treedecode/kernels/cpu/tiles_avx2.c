@@ -1,13 +1,12 @@
-// The attention loop for AVX2.
+// The attention loops for AVX2.
 #ifdef __x86_64__
 #include <immintrin.h>
 #include <string.h>
 
-#include "../formats.h"
 #include "tiles.h"
 
 #define LANES 8
-#define ENTRY td_tiles_avx2
+#define NAMED(name) name##_avx2
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
@@ -39,5 +38,8 @@ INLINE Floats sum_each(const Floats* x) {
   return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
 }
 
-#include "tiles_body.h"
+#include "vector_math.h"
+
+#include "decode_body.h"
+#include "prefill_body.h"
 #endif

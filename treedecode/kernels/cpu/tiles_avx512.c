@@ -1,13 +1,12 @@
-// The attention loop for AVX-512.
+// The attention loops for AVX-512.
 #ifdef __x86_64__
 #include <immintrin.h>
 #include <string.h>
 
-#include "../formats.h"
 #include "tiles.h"
 
 #define LANES 16
-#define ENTRY td_tiles_avx512
+#define NAMED(name) name##_avx512
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")))
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
@@ -40,5 +39,8 @@ INLINE Floats sum_each(const Floats* x) {
   return sum_quarters(sum_quarters(sum_fours(x), sum_fours(x + 4)), sum_quarters(sum_fours(x + 8), sum_fours(x + 12)));
 }
 
-#include "tiles_body.h"
+#include "vector_math.h"
+
+#include "decode_body.h"
+#include "prefill_body.h"
 #endif

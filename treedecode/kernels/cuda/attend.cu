@@ -1,5 +1,5 @@
 // One rank's whole step in one launch: store the new tokens, attend, and merge over warps and thread blocks.
-// Compiled for a DTYPE, KEY_DIM and VALUE_DIM, and for the fields of a `Variant` of variants.py.
+// Compiled for a layout, for the attention variants in use, and for the fields of a `Variant` of variants.py.
 #if MAX_BATCH == 1
 #include "schedule_single.cuh"
 #else
@@ -29,12 +29,12 @@ DEVICE void load_queries(const Parameters& parameters, const Segment& segment) {
     // Rows that only fill the operand are zero, and see what the last real one sees.
     int row = warp_index() + i * WARPS, index = segment.first_row + min(row, segment.rows - 1);
     if (row >= PADDED_ROWS) break;
-    int token = (index + 0.5f) * parameters.targets.inverse_group;
-    int head = (segment.head - token) * parameters.targets.group + index;
+    int token = token_of_row(parameters, index), head = (segment.head - token) * parameters.targets.group + index;
     rows[i] = WarpRow<KEY_DIM>(work.q, token, head, row < segment.rows ? step.head_dim : 0);
     if (lane_index()) continue;
-    queries.visible[row] = step.causal ? token + 1 - work.query_tokens - work.later_tokens : 0;
+    queries.rows[row] = row_for(scene_of(parameters, segment.sequence, 0), token, head);  // needs no length
     queries.target[row] = work.first_row + token * step.q_heads + head;
+    if (SINKS) queries.sink[row] = step.sinks.data ? vector_number(&step.sinks, head) : minus_infinity();
   }
   UNROLL for (int i = 0; i < EACH; i++)
     if (warp_index() + i * WARPS < PADDED_ROWS) queries.set(warp_index() + i * WARPS, rows[i], step.scale);
@@ -70,26 +70,41 @@ DEVICE const char* find_tile(const Parameters& parameters, const Segment& segmen
   return tile < segment.stop_tile ? tile_address(parameters.step, blocks, segment.head, tile) : nullptr;
 }
 
+// The warp's first tile from `tile` on that is not wholly hidden. Each lane looks at one.
+DEVICE int skip_hidden_blocks(Scene scene, const Reach& reach, const Shard& shard, int tile, int stride, int stop) {
+  for (; BLOCKS && tile < stop; tile += 32 * stride) {
+    int mine = tile + lane_index() * stride;
+    bool found = mine >= stop ||
+                 how_seen(scene, &reach, slot_position(shard.positions, mine * TILE_TOKENS) - scene.length, TILE_TOKENS);
+    if (unsigned lanes = __ballot_sync(ALL_LANES, found)) return tile + (__ffs(lanes) - 1) * stride;
+  }
+  return tile;
+}
+
 DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed) {
   const Segment segment = schedule.segment(parameters, turn);
   const Shard& shard = schedule.shard(segment.sequence);
-  const int length = shard.length + parameters.works[segment.sequence].new_tokens, stride = WARPS * segment.tile_stride;
-  int tile = first_tile_of_warp(segment);
-  if (tile < segment.stop_tile) feed.request(find_tile(parameters, segment, tile));
+  const Scene scene = scene_of(parameters, segment.sequence, shard.length);
+  const Reach reach = reach_of(scene, queries.rows[0].token, queries.rows[PADDED_ROWS - 1].token);
+  const int stride = WARPS * segment.tile_stride, stop = segment.stop_tile;
+  int tile = skip_hidden_blocks(scene, reach, shard, first_tile_of_warp(segment), stride, stop);
+  if (tile < stop) feed.request(find_tile(parameters, segment, tile));
   // After a long kernel, an early start costs the next one more in uneven placement than it saves.
-  if (segment.stop_tile < SHORT_BLOCK_TILES * segment.tile_stride) let_next_kernel_start();
+  if (stop - segment.first_tile < SHORT_BLOCK_TILES * segment.tile_stride) let_next_kernel_start();
   const char* following = nullptr;  // the warp's first tile of the next segment, which travels during the merge
-  if (STARTS_EARLY && schedule.has_segment(turn + 1)) {
+  if (STARTS_EARLY && !BLOCKS && schedule.has_segment(turn + 1)) {
     const Segment next = schedule.segment(parameters, turn + 1);
     following = find_tile(parameters, next, first_tile_of_warp(next));
   }
 
   WarpAttention attention(queries);
-  for (; tile < segment.stop_tile; tile += stride) {
-    const char* next = find_tile(parameters, segment, tile + stride);
+  while (tile < stop) {
     int position = slot_position(shard.positions, tile * TILE_TOKENS);
-    attention.attend(feed.take(), position - length, [&] {
-      if (tile + stride < segment.stop_tile) feed.request(next);
+    tile = skip_hidden_blocks(scene, reach, shard, tile + stride, stride, stop);
+    const char *next = find_tile(parameters, segment, tile), *address = feed.take();
+    position -= scene.length;
+    attention.attend({address, scene, position, how_seen(scene, &reach, position, TILE_TOKENS) == PLAINLY_SEEN}, [&] {
+      if (tile < stop) feed.request(next);
       else if (following && lane_index() == 0) prefetch<TILE_BYTES>(following);
     });
   }
@@ -123,6 +138,7 @@ DEVICE void merge_segment(const Parameters& parameters, const Segment& segment) 
   const Targets& targets = parameters.targets;
   auto deliver = [&](int row, int dim, State state) {
     int target = queries.target[row];
+    if (SINKS) state = merge(state, {queries.sink[row], 1});
     if (schedule.shard(segment.sequence).failed) state.denominator = not_a_number();
     if (!targets.states) finish(targets.output, target, dim, state);
     else store_state(targets.states + target * STATE_WIDTH, VALUE_DIM, dim, state, parameters.step.signature);

@@ -2,15 +2,20 @@
 // Those dims are the stored ones: multiples of 16, padded with zeros. layout.py describes the same layout.
 #pragma once
 #include "device.cuh"
+#include "sight.h"
 
 constexpr int ITEM_BYTES = DTYPE == FLOAT32 ? 4 : DTYPE == FLOAT16 || DTYPE == BFLOAT16 ? 2 : 1;
 constexpr bool QUANTIZED = ITEM_BYTES == 1;
 constexpr int KEY_BYTES = KEY_DIM * ITEM_BYTES, VALUE_BYTES = VALUE_DIM * ITEM_BYTES;
-constexpr int VALUES_OFFSET = TILE_TOKENS * KEY_BYTES;
-constexpr int SCALES_OFFSET = VALUES_OFFSET + TILE_TOKENS * VALUE_BYTES;  // per token: the key's, the value's
+constexpr int VALUES_OFFSET = VALUES_IN_KEYS ? 0 : TILE_TOKENS * KEY_BYTES;
+constexpr int VALUE_STRIDE = VALUES_IN_KEYS ? KEY_BYTES : VALUE_BYTES;
+constexpr int SCALES_OFFSET = VALUES_OFFSET + TILE_TOKENS * VALUE_STRIDE;  // per token: the key's, the value's
 constexpr int TILE_BYTES = SCALES_OFFSET + (QUANTIZED ? TILE_TOKENS * 8 : 0);
 constexpr int BLOCK_TILES = BLOCK_BYTES / TILE_BYTES;
 constexpr int STATE_WIDTH = VALUE_DIM + STATE_TRAILER;
+constexpr int CHUNK_DIMS = 16 / ITEM_BYTES;  // in the widest load
+constexpr bool WIDE = KEY_DIM > 256;          // a whole tile does not fit a warp's registers
+constexpr bool HALF_QUERIES = DTYPE != BFLOAT16;  // on tensor cores; 8-bit codes are exact in float16
 static_assert(KEY_DIM % 16 == 0 && VALUE_DIM % 16 == 0 && BLOCK_TILES > 0);
 
 // `tile` counts a head's tiles within the shard.
@@ -28,6 +33,39 @@ DEVICE int slots_after_store(const Shard& shard, int new_tokens) {
   return min(shard.local_tokens + new_tokens, shard.pages * PAGE_TOKENS);
 }
 
+// Item `i` of a row's words, but for its scale.
+DEVICE float item_of(const unsigned* words, int i) {
+  unsigned bits = words[i * ITEM_BYTES / 4] >> i * ITEM_BYTES % 4 * 8;
+  if (DTYPE == FLOAT32) return float_from(bits);
+  if (DTYPE == FLOAT16) return from_float16(bits);
+  if (DTYPE == BFLOAT16) return from_bfloat16(bits);
+  return from_code(bits, DTYPE);
+}
+
+// Dividing a query by two to this power brings its largest entry near 2^10, so that any magnitude fits float16.
+DEVICE int query_exponent(unsigned largest_magnitude) {
+  return HALF_QUERIES ? clamp((int)(largest_magnitude >> 23) - 137, -60, 120) : 0;
+}
+
+// On the way to float16, an inexact float keeps its last bit set, which makes two roundings equal one.
+DEVICE float narrow(double wide) {
+  float toward_zero = __double2float_rz(wide);
+  return DTYPE == FLOAT16 ? float_from(bits_of(toward_zero) | (toward_zero != wide)) : (float)wide;
+}
+
+// x[i] becomes entry `dim(i)` of a row of a caller's array, or 0 from `dims` on.
+template <int COUNT, class Dim>
+DEVICE void load_numbers(const Array& array, const char* row, int dims, Dim dim, float (&x)[COUNT]) {
+  auto load_all = [&](auto load) {
+    UNROLL for (int i = 0; i < COUNT; i++) x[i] = dim(i) < dims ? load(row + dim(i) * array.dim_stride) : 0;
+  };
+  // The branch is outside the loop so that all loads are in flight together.
+  if (array.dtype == BFLOAT16) load_all([](const char* at) { return load_number(at, BFLOAT16); });
+  else if (array.dtype == FLOAT16) load_all([](const char* at) { return load_number(at, FLOAT16); });
+  else if (array.dtype == FLOAT32) load_all([](const char* at) { return load_number(at, FLOAT32); });
+  else load_all([](const char* at) { return narrow(*(const double*)at); });
+}
+
 // A row of a caller's array, spread over a warp: lane l holds dims l, l + 32, ...
 template <int STORED_DIM>
 struct WarpRow {
@@ -36,24 +74,10 @@ struct WarpRow {
 
   WarpRow() = default;
   DEVICE WarpRow(const Array& array, int token, int head, int dims) {
-    const char* first = row_of(&array, token, head) + lane_index() * array.dim_stride;
-    auto load_all = [&](auto load) {
-      UNROLL for (int i = 0; i < COUNT; i++) x[i] = dim(i) < dims ? load(first + 32 * i * array.dim_stride) : 0;
-    };
-    // The branch is outside the loop so that all loads are in flight together.
-    if (array.dtype == BFLOAT16) load_all([](const char* at) { return load_number(at, BFLOAT16); });
-    else if (array.dtype == FLOAT16) load_all([](const char* at) { return load_number(at, FLOAT16); });
-    else if (array.dtype == FLOAT32) load_all([](const char* at) { return load_number(at, FLOAT32); });
-    else load_all([](const char* at) { return narrow(*(const double*)at); });
+    load_numbers(array, row_of(&array, token, head), dims, [](int i) { return dim(i); }, x);
   }
 
   static DEVICE int dim(int i) { return lane_index() + 32 * i; }
-
-  // On the way to float16, an inexact float keeps its last bit set, which makes two roundings equal one.
-  static DEVICE float narrow(double wide) {
-    float toward_zero = __double2float_rz(wide);
-    return DTYPE == FLOAT16 ? float_from(bits_of(toward_zero) | (toward_zero != wide)) : (float)wide;
-  }
 
   DEVICE unsigned largest_magnitude() const {
     unsigned largest = 0;
@@ -63,7 +87,7 @@ struct WarpRow {
 
   DEVICE void store(char* target, float* scale_target) const {
     float scale = QUANTIZED ? row_scale(largest_magnitude(), DTYPE) : 1;
-    if (QUANTIZED && lane_index() == 0) *scale_target = scale;
+    if (QUANTIZED && lane_index() <= VALUES_IN_KEYS) scale_target[lane_index()] = scale;
     UNROLL for (int i = 0; i < COUNT; i++) {
       if (dim(i) >= STORED_DIM) break;
       if constexpr (QUANTIZED) target[dim(i)] = quantize(x[i], scale, DTYPE);
@@ -76,7 +100,7 @@ struct WarpRow {
 DEVICE void store_slot(const Step& step, const Work& work, const Shard& shard, int head, int slot, bool is_value) {
   int token = slot_position(shard.positions, slot) - shard.length, within = slot % TILE_TOKENS;
   char* tile = tile_address(step, shard.blocks, head, slot / TILE_TOKENS);
-  if (token >= work.new_tokens) return;
+  if (token >= work.new_tokens || (is_value && VALUES_IN_KEYS)) return;
   float* scales = (float*)(tile + SCALES_OFFSET) + 2 * within;
   char *key = tile + within * KEY_BYTES, *value = tile + VALUES_OFFSET + within * VALUE_BYTES;
   if (is_value) WarpRow<VALUE_DIM>(work.v, token, head, step.value_dim).store(value, scales + 1);

@@ -1,4 +1,4 @@
-// The node level of the tree on the GPU, and the last step of a combine that went through the host.
+// The node level of the tree on the GPU, and a plain merge: of a prefill's splits, or of what came through the host.
 // Both kernels give a thread four dims of a row.
 #include "state.cuh"
 
@@ -6,21 +6,34 @@ struct Parameters {
   Output output;  // used when `merged` is null
   const float* states;
   float* merged;
-  int rows, width;
+  int rows, width, parts, unused;  // `states` holds `parts` times the rows
   Peers peers;
 };
 
+constexpr int SLICED_FLOATS = 32 << 10;  // from this size on, each rank merges only a slice
+
 template <class Visit>
-DEVICE void for_each_item(const Parameters& parameters, Visit visit) {
-  int quads = (parameters.width - STATE_TRAILER) / 4;
-  for (int item = blockIdx.x * blockDim.x + threadIdx.x; item < parameters.rows * quads; item += gridDim.x * blockDim.x)
+DEVICE void for_each_item(int first_row, int stop_row, int quads, Visit visit) {
+  int threads = gridDim.x * blockDim.x;
+  for (int item = first_row * quads + blockIdx.x * blockDim.x + threadIdx.x; item < stop_row * quads; item += threads)
     visit(item / quads, item % quads * 4);
 }
 
-extern "C" __global__ void finish_states(const __grid_constant__ Parameters parameters) {
-  for_each_item(parameters, [&](int row, int dim) {
-    const float* states = parameters.states + row * parameters.width;
-    finish(parameters.output, row, dim, load_state_past_l1(states, parameters.width - STATE_TRAILER, dim));
+DEVICE void deliver(const Parameters& parameters, int row, int dim, const State& state, unsigned signature) {
+  int dims = parameters.width - STATE_TRAILER;
+  if (parameters.merged) store_state(parameters.merged + row * parameters.width, dims, dim, state, signature);
+  else finish(parameters.output, row, dim, state);
+}
+
+extern "C" __global__ void merge_states(const __grid_constant__ Parameters parameters) {
+  int dims = parameters.width - STATE_TRAILER;
+  for_each_item(0, parameters.rows, dims / 4, [&](int row, int dim) {
+    const float* first = parameters.states + row * parameters.width;
+    State state = load_state_past_l1(first, dims, dim);
+#pragma unroll 4
+    for (int part = 1; part < parameters.parts; part++)
+      state = merge(state, load_state_past_l1(first + part * parameters.rows * parameters.width, dims, dim));
+    deliver(parameters, row, dim, state, parameters.merged ? bits_of(first[dims + STATE_SIGNATURE]) : 0);
   });
 }
 
@@ -44,12 +57,11 @@ class Exchange {
  public:
   DEVICE Exchange(const Peers& peers, unsigned step) : peers(peers), step(step) {}
 
-  DEVICE void send(int offset, const float4& x) const {
+  DEVICE void send(int receiver, int offset, const float4& x) const {
     const unsigned bits[] = {bits_of(x.x), bits_of(x.y), bits_of(x.z), bits_of(x.w)};
-    for (int receiver = 0; receiver < peers.size; receiver++)
-      UNROLL for (int i = 0; i < 2; i++)
-        asm volatile("st.volatile.global.v4.u32 [%0], {%1,%3,%2,%3};" ::"l"(words(receiver, peers.rank, offset) + i),
-                     "r"(bits[2 * i]), "r"(bits[2 * i + 1]), "r"(step));
+    UNROLL for (int i = 0; i < 2; i++)
+      asm volatile("st.volatile.global.v4.u32 [%0], {%1,%3,%2,%3};" ::"l"(words(receiver, peers.rank, offset) + i),
+                   "r"(bits[2 * i]), "r"(bits[2 * i + 1]), "r"(step));
   }
 
   // Returns whether all four floats have come.
@@ -80,16 +92,16 @@ class Exchange {
   }
 };
 
-// Merges four dims of a row over all ranks, in rank order, so that every rank gets the same bits.
-DEVICE unsigned gather(const Exchange& exchange, int ranks, int offset, int dims, int dim, unsigned signature,
+// Merges four dims of a row over the ranks [first, stop), in rank order, so that every rank gets the same bits.
+template <int AT_ONCE>
+DEVICE unsigned gather(const Exchange& exchange, int first, int stop, int offset, int dims, int dim, unsigned signature,
                        State& state) {
-  constexpr int AT_ONCE = 4;
-  for (int first = 0; first < ranks; first += AT_ONCE) {
+  for (; first < stop; first += AT_ONCE) {
     float4 numerators[AT_ONCE], trailers[AT_ONCE];
     unsigned status = exchange.wait_for([&] {
       bool complete = true;
       UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        int sender = min(first + i, ranks - 1);
+        int sender = min(first + i, stop - 1);
         complete &= exchange.try_receive(sender, offset + dim, numerators[i]);
         complete &= exchange.try_receive(sender, offset + dims, trailers[i]);
       }
@@ -98,7 +110,7 @@ DEVICE unsigned gather(const Exchange& exchange, int ranks, int offset, int dims
     if (status) return status;
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
       if (bits_of(trailers[i].z) != signature) return COMBINE_MISMATCH;
-      if (first + i < ranks) state = merge(state, {trailers[i].x, trailers[i].y, numerators[i]});
+      if (first + i < stop) state = merge(state, {trailers[i].x, trailers[i].y, numerators[i]});
     }
   }
   return COMBINE_OK;
@@ -115,17 +127,37 @@ extern "C" __global__ void __launch_bounds__(256) combine_peers(const __grid_con
   __syncthreads();
 
   Exchange exchange(peers, step);
-  int quads = parameters.rows * width / 4;
-  for (int quad = blockIdx.x * blockDim.x + threadIdx.x; quad < quads; quad += gridDim.x * blockDim.x)
-    exchange.send(4 * quad, __ldcg((const float4*)parameters.states + quad));
+  // A small state goes to every rank, for one hop. Of a large one each rank gets its slice, and sends that on merged:
+  // two hops, but traffic that does not grow with the ranks. Those two use different rows of a sender's slot.
+  bool sliced = parameters.rows * width >= SLICED_FLOATS;
+  auto slice_start = [&](int rank) { return parameters.rows * rank / peers.size; };
+  auto owner = [&](int row) { return ((row + 1) * peers.size - 1) / parameters.rows; };
+  for_each_item(0, parameters.rows, width / 4, [&](int row, int dim) {
+    float4 quad = __ldcg((const float4*)(parameters.states + row * width + dim));
+    if (sliced) exchange.send(owner(row), row * width + dim, quad);
+    else for (int rank = 0; rank < peers.size; rank++) exchange.send(rank, row * width + dim, quad);
+  });
 
   unsigned status = COMBINE_OK;
-  for_each_item(parameters, [&](int row, int dim) {
+  int first_own = sliced ? slice_start(peers.rank) : 0, stop_own = sliced ? slice_start(peers.rank + 1) : parameters.rows;
+  for_each_item(first_own, stop_own, dims / 4, [&](int row, int dim) {
     State state;
-    if (!status) status = gather(exchange, peers.size, row * width, dims, dim, signature, state);
+    if (!status) status = gather<4>(exchange, 0, peers.size, row * width, dims, dim, signature, state);
     if (status) state.denominator = not_a_number();
-    if (parameters.merged) store_state(parameters.merged + row * width, dims, dim, state, signature);
-    else finish(parameters.output, row, dim, state);
+    deliver(parameters, row, dim, state, signature);
+    for (int rank = 0; sliced && !status && rank < peers.size; rank++) {
+      if (rank == peers.rank) continue;
+      exchange.send(rank, row * width + dim, state.numerator);
+      if (dim == 0) exchange.send(rank, row * width + dims, {state.max, state.denominator, float_from(signature), 0});
+    }
+  });
+  if (status) *(volatile unsigned*)peers.outcome = status;
+  for_each_item(0, sliced ? parameters.rows : 0, dims / 4, [&](int row, int dim) {
+    if (first_own <= row && row < stop_own) return;
+    State state;
+    if (!status) status = gather<1>(exchange, owner(row), owner(row) + 1, row * width, dims, dim, signature, state);
+    if (status) state.denominator = not_a_number();
+    deliver(parameters, row, dim, state, signature);
   });
   if (status) *(volatile unsigned*)peers.outcome = status;
   if (threadIdx.x == 0 && atomicInc(peers.counters + 1, gridDim.x - 1) == gridDim.x - 1) peers.counters[0] = step;

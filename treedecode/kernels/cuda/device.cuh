@@ -6,12 +6,15 @@
 #define UNROLL _Pragma("unroll")
 
 constexpr unsigned ALL_LANES = 0xffffffffu;
-constexpr float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
+constexpr float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f, LN_2_REST = -1.9046543e-9f;
 
 __host__ __device__ constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int round_up(int a, int b) { return divide_up(a, b) * b; }
 __host__ __device__ constexpr int clamp(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 __host__ __device__ constexpr int power_of_two_above(int x) { return x <= 1 ? 1 : 2 * power_of_two_above((x + 1) / 2); }
+
+DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+DEVICE float power_of_two(int exponent) { return float_from((127 + exponent) << 23); }
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that a warp's lanes agree, so branches on this need no care for divergence.

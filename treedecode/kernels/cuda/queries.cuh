@@ -1,16 +1,39 @@
-// What each query row of a segment may see, kept in shared memory.
-// Positions here count back from the sequence's end: its last token is at -1, and slots from 0 on hold stale bytes.
+// What a segment's query rows may see, and what becomes of their scores.
 #pragma once
 #include "cache.cuh"
 
+// In shared memory.
 template <int PADDED_ROWS>
 struct QueryRows {
+  Row rows[PADDED_ROWS];
   float scale[PADDED_ROWS];  // turns a dot product into a score
-  int visible[PADDED_ROWS];  // a row sees the positions below this; never less than the row before it
-  int target[PADDED_ROWS];   // its row of the result
+  float sink[PADDED_ROWS];
+  int target[PADDED_ROWS];  // its row of the result
+};
 
-  DEVICE bool sees_whole_tile(int position) const { return position + TILE_TOKENS <= visible[0]; }
-  DEVICE float masked(float score, int row, int position) const {
-    return position < visible[row] ? score : minus_infinity();
+// cap * tanh(score / cap). The hardware's tanh is too coarse. Near zero, where the quotient would cancel, a series
+// takes over.
+DEVICE float capped(const Step& step, float score) {
+  if (!SOFTCAP) return score;
+  float x = score * __fdividef(1, step.softcap), square = x * x;
+  float near = score * (1 + square * (-1.0f / 3 + square * (2.0f / 15)));
+  return square < 0.01f ? near : step.softcap - __fdividef(2 * step.softcap, two_to(x * (2 * LOG2_E)) + 1);
+}
+
+// A tile on its way through a warp.
+struct SeenTile {
+  const char* address;
+  Scene scene;
+  int position;  // of its first token, from the sequence's end
+  bool plain;
+
+  DEVICE bool is_stale(int token) const { return position + token >= 0; }
+
+  // For a scaled dot product. Callers branch on `plain` once, outside their loops.
+  template <bool PLAIN>
+  DEVICE float score(const Row& row, int token, float product) const {
+    float score = capped(*scene.step, product);
+    if (!PLAIN) return biased(scene, &row, position + token, score);
+    return ALIBI ? score + alibi_bias(&row, position + token) : score;
   }
 };

@@ -9,7 +9,8 @@ constexpr int UNIT_COST_TILES = divide_up(104 << 10, TILE_BYTES);
 struct Schedule {
   struct Entry {
     Shard shard;
-    int tiles, unit_span, row_groups;
+    TileRange tiles;
+    int unit_span, row_groups;
     long long span;
   } entries[MAX_BATCH];
   long long stretch, next, end;
@@ -50,8 +51,9 @@ struct Schedule {
 
  private:
   DEVICE void measure(const Parameters& parameters, int sequence) {
-    Shard shard = read_shard(parameters.works[sequence]);
-    int tiles = tiles_of(shard, parameters.works[sequence].new_tokens), unit_span = tiles + UNIT_COST_TILES;
+    Shard shard = read_shard(parameters, sequence);
+    TileRange tiles = tiles_for(parameters, sequence, shard, 0, head_rows(parameters, sequence));
+    int unit_span = tiles.stop - tiles.first + UNIT_COST_TILES;
     int row_groups = divide_up(head_rows(parameters, sequence), ROWS);
     long long span = (long long)unit_span * row_groups * parameters.step.kv_heads;
     entries[sequence] = {shard, tiles, unit_span, row_groups, span};
@@ -69,7 +71,7 @@ struct Schedule {
     next = min(unit_end, end);
     return {sequence, unit / entry.row_groups,
             first_row, min(ROWS, head_rows(parameters, sequence) - first_row),
-            first_tile, min((int)(next - unit_begin), entry.tiles), 1,
+            entry.tiles.first + first_tile, min(entry.tiles.first + (int)(next - unit_begin), entry.tiles.stop), 1,
             first_block, (int)blockIdx.x - first_block, last_block - first_block + 1};
   }
 };

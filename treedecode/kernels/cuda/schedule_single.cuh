@@ -7,22 +7,24 @@ constexpr int EARLY_BYTES = 16 << 10;  // per block; asking for more would hold 
 
 struct Schedule {
   Shard only_shard;
-  int tiles;
+  TileRange tiles;
 
   // One warp calls this, so that memory is at work while the previous kernel ends and the queries are read.
   // A live length may still change, which can only make this miss.
   DEVICE void prefetch_first_tiles(const Parameters& parameters) const {
-    Shard early = read_shard(parameters.works[0]);
+    if (WINDOW || BLOCKS) return;
+    Shard early = read_shard(parameters, 0);
     int tile = blockIdx.x + lane_index() * gridDim.x;
-    if (lane_index() < EARLY_BYTES / TILE_BYTES && tile < tiles_of(early, 0))
+    if (lane_index() < EARLY_BYTES / TILE_BYTES && tile * TILE_TOKENS < early.local_tokens)
       prefetch<TILE_BYTES>(tile_address(parameters.step, early.blocks, blockIdx.z, tile));
   }
 
-  // The whole block calls this. `shard` and the segment's `stop_tile` are ready after the next barrier.
+  // The whole block calls this. `shard` and the segment's tiles are ready after the next barrier.
   DEVICE void start(const Parameters& parameters) {
     if (is_planner()) {
-      Shard found = read_shard(parameters.works[0]);
-      only_shard = found, tiles = tiles_of(found, parameters.works[0].new_tokens);
+      Shard found = read_shard(parameters, 0);
+      int first_row = blockIdx.y * ROWS, stop_row = min(first_row + ROWS, head_rows(parameters, 0));
+      only_shard = found, tiles = tiles_for(parameters, 0, found, first_row, stop_row);
     }
   }
 
@@ -32,7 +34,7 @@ struct Schedule {
     int first_row = blockIdx.y * ROWS, split = blockIdx.x, splits = gridDim.x;
     return {0, (int)blockIdx.z,
             first_row, min(ROWS, head_rows(parameters, 0) - first_row),
-            split, tiles, splits,
+            (WINDOW ? tiles.first : 0) + split, tiles.stop, splits,
             (int)(blockIdx.z * gridDim.y + blockIdx.y) * splits, split, splits};
   }
 

@@ -8,6 +8,7 @@ struct Parameters {
   Step step;
   Targets targets;
   Work works[MAX_BATCH];
+  Sight sights[MASK || DEPTHS || BLOCKS ? MAX_BATCH : 1];
 };
 
 struct Segment {
@@ -24,19 +25,46 @@ DEVICE int head_rows(const Parameters& parameters, int sequence) {
   return parameters.works[sequence].query_tokens * parameters.targets.group;
 }
 
-// The shard as this step finds it. `failed` also says whether this very step would overrun the reservation.
-DEVICE Shard read_shard(const Work& work) {
+// Exact for any row that a step can have.
+DEVICE int token_of_row(const Parameters& parameters, int row) { return (row + 0.5f) * parameters.targets.inverse_group; }
+
+// `old_length` is the shard's, without the new tokens.
+DEVICE Scene scene_of(const Parameters& parameters, int sequence, int old_length) {
+  const Work& work = parameters.works[sequence];
+  const Sight& sight = parameters.sights[MASK || DEPTHS || BLOCKS ? sequence : 0];
+  return {&parameters.step, &work, &sight, old_length + work.new_tokens};
+}
+
+// The shard as this step finds it. `failed` also says whether this very step would overrun the reservation, or reach
+// back to dropped tokens.
+DEVICE Shard read_shard(const Parameters& parameters, int sequence) {
+  const Work& work = parameters.works[sequence];
   Shard shard = work.shard;
   if (work.live) {
     UNROLL for (int i = 0; i < sizeof(Shard) / 8; i++)
       ((long long*)&shard)[i] = __ldcg((const long long*)work.live + i);
-    shard.failed |= work.new_tokens && shard.length + work.new_tokens > shard.reserved;
+    int length = shard.length + work.new_tokens;
+    shard.failed |= work.new_tokens && length > shard.reserved;
+    shard.failed |= WINDOW && shard.kept_from && length - work.query_tokens - parameters.step.window + 1 < shard.kept_from;
   }
   return shard;
 }
 
-DEVICE int tiles_of(const Shard& shard, int new_tokens) {
-  return shard.failed ? 0 : (unsigned)(slots_after_store(shard, new_tokens) + TILE_TOKENS - 1) / TILE_TOKENS;
+struct TileRange {
+  int first, stop;
+};
+
+// The tiles that rows [first_row, stop_row) of a head must visit, to read them or to store new tokens in them.
+DEVICE TileRange tiles_for(const Parameters& parameters, int sequence, const Shard& shard, int first_row, int stop_row) {
+  if (shard.failed) return {};
+  Scene scene = scene_of(parameters, sequence, shard.length);
+  unsigned slots = slots_after_store(shard, scene.work->new_tokens), pages = (slots + PAGE_TOKENS - 1) / PAGE_TOKENS;
+  Reach reach = reach_of(scene, token_of_row(parameters, first_row), token_of_row(parameters, stop_row - 1));
+  int first = PAGE_TILES * first_page_within(scene, &reach, shard.positions, pages), stop = (slots + TILE_TOKENS - 1) / TILE_TOKENS;
+  if (scene.work->new_tokens) first = min(first, shard.local_tokens / TILE_TOKENS);
+  if (reach.below < -PAGE_TOKENS)  // the last rows' blocks store what these skip
+    stop = min(stop, PAGE_TILES * pages_before(shard.positions, pages, scene.length + reach.below));
+  return {min(first, stop), stop};
 }
 
 // Leaves a live shard as the next replay must find it.

@@ -5,16 +5,18 @@
 #include "cache.cuh"
 
 #if COPY_ENGINE
-__shared__ unsigned long long arrivals[WARPS];
+#include "barrier.cuh"
+
+__shared__ Barrier arrivals[WARPS];
 
 class TileFeed {
   char* const buffer;
-  const unsigned barrier = __cvta_generic_to_shared(arrivals + warp_index());
+  Barrier& barrier = arrivals[warp_index()];
   unsigned parity = 0;
 
  public:
   DEVICE TileFeed(char* buffers) : buffer(buffers + warp_index() * TILE_BYTES) {
-    if (lane_index() == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier));
+    if (lane_index() == 0) barrier.start(1);
   }
 
   // For a thread that has stored tokens which a copy is to read after the next barrier.
@@ -24,22 +26,17 @@ class TileFeed {
   DEVICE void request(const char* tile) {
     __syncwarp();
     if (lane_index()) return;
+    fence_shared_for_async();
+    barrier.arrive_and_expect(TILE_BYTES);
     asm volatile(
-        "{ .reg .b64 read_once;\n"
-        "createpolicy.fractional.L2::evict_first.b64 read_once;\n"
-        "fence.proxy.async.shared::cta;\n"
-        "mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
+        "{ .reg .b64 read_once; createpolicy.fractional.L2::evict_first.b64 read_once;\n"
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1], %2, [%3], read_once; }"
-        ::"r"((unsigned)__cvta_generic_to_shared(buffer)), "l"(tile), "n"(TILE_BYTES), "r"(barrier) : "memory");
+        ::"r"(shared_address(buffer)), "l"(tile), "n"(TILE_BYTES), "r"(barrier.address()) : "memory");
   }
 
   DEVICE const char* take() {
-    for (unsigned tries = 0, arrived = 0; !arrived; tries++) {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                   : "=r"(arrived) : "r"(barrier), "r"(parity) : "memory");
-      if (tries == 1 << 28) __trap();
-    }
+    barrier.wait(parity);
     parity ^= 1;
     return buffer;
   }

@@ -6,71 +6,36 @@
 #pragma once
 #include "queries.cuh"
 #include "state.cuh"
+#include "tensor_cores.cuh"
 #include "tile_feed.cuh"
 
 constexpr int ROW_TILES = divide_up(ROWS, 8), PADDED_ROWS = 8 * ROW_TILES;
-constexpr int CHUNK_DIMS = 16 / ITEM_BYTES, CHUNK_PAIRS = CHUNK_DIMS / 2;
+constexpr int CHUNK_PAIRS = CHUNK_DIMS / 2;
 constexpr int KEY_CHUNKS = KEY_BYTES / 16, VALUE_CHUNKS = VALUE_BYTES / 16;
 constexpr int KEY_LOADS = divide_up(KEY_CHUNKS, 4), VALUE_LOADS = divide_up(VALUE_CHUNKS, 8);
-constexpr bool HALF_OPERANDS = DTYPE != BFLOAT16;  // 8-bit codes are exact in float16
-constexpr int WEIGHT_EXPONENT = HALF_OPERANDS ? 14 : 0;  // lifts small weights clear of float16's underflow
+constexpr int WEIGHT_EXPONENT = HALF_QUERIES ? 14 : 0;  // lifts small weights clear of float16's underflow
 
 struct Queries : QueryRows<PADDED_ROWS> {
   static constexpr int DIMS = KEY_LOADS * 4 * CHUNK_DIMS;
   static constexpr int STRIDE = round_up(DIMS, 64) + (QUANTIZED ? 8 : 32);  // spreads a warp's reads over the banks
   alignas(16) unsigned short values[PADDED_ROWS][STRIDE];
 
-  // A warp calls this. For float16 operands a power of two brings the row's largest entry near 2^10,
-  // so that a query of any magnitude fits.
+  // A warp calls this.
   DEVICE void set(int row, const WarpRow<KEY_DIM>& query, float score_scale) {
-    int exponent = HALF_OPERANDS ? clamp((int)(query.largest_magnitude() >> 23) - 137, -60, 120) : 0;
+    int exponent = HALF_QUERIES ? query_exponent(query.largest_magnitude()) : 0;
     UNROLL for (int i = 0; i < DIMS / 32; i++) {
-      float x = i < query.COUNT ? query.x[i] * float_from((127 - exponent) << 23) : 0;
-      values[row][query.dim(i)] = HALF_OPERANDS ? to_float16(x) : to_bfloat16(x);
+      float x = i < query.COUNT ? query.x[i] * power_of_two(-exponent) : 0;
+      values[row][query.dim(i)] = HALF_QUERIES ? to_float16(x) : to_bfloat16(x);
     }
-    if (lane_index() == 0) scale[row] = score_scale * float_from((127 + exponent) << 23);
+    if (lane_index() == 0) scale[row] = score_scale * power_of_two(exponent);
   }
 };
 
-DEVICE void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
-#define MMA(type)                                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                       \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (HALF_OPERANDS) MMA("f16");
-  else MMA("bf16");
-#undef MMA
-}
-
 // Rounds a thread's two entries of an 8 x 8 matrix to 16 bits and transposes the matrix across the warp.
 DEVICE unsigned round_and_transpose(float low, float high) {
-  unsigned pair;
-  if constexpr (HALF_OPERANDS) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  unsigned pair = round_pair<HALF_QUERIES>(low, high);
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
-}
-
-// Codes 2 * half and 2 * half + 1 of four, as two float16 numbers.
-DEVICE unsigned widen_codes(unsigned codes, int half) {
-  unsigned pair;
-  if constexpr (DTYPE == INT8) {
-    // The float16 with bits 0x6400 + n is 1024 + n.
-    pair = __byte_perm(codes ^ 0x80808080u, 0x64646464u, half ? 0x4342 : 0x4140);
-    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480u));
-  } else if constexpr (__CUDA_ARCH__ >= 890) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(codes >> 16 * half)));
-  } else {
-    // Moved into place, a code's bits are the float16 of 1/256 of its value.
-    pair = __byte_perm(codes, 0, half ? 0x3424 : 0x1404);
-    pair = (pair & 0x80008000u) | (pair >> 1 & 0x3f803f80u);
-    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00u));
-  }
-  return pair;
-}
-
-DEVICE unsigned word(const uint4& chunk, int i) {
-  return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w;
 }
 
 // Dims 2 * pair and 2 * pair + 1 of one token.
@@ -85,7 +50,7 @@ DEVICE unsigned token_pair(const uint4& a, const uint4& b, int dim) {
 }
 
 class WarpAttention {
-  // In an mma fragment, lane 4 * g + t holds tokens g and g + 8 (entries 0, 1 and 2, 3) of rows 2t and 2t + 1.
+  // A fragment holds tokens g and g + 8 of rows 2t and 2t + 1.
   const int g = lane_index() / 4, t = lane_index() % 4;
   const Queries& queries;
   float numerator[ROW_TILES][VALUE_LOADS][CHUNK_PAIRS][4] = {};
@@ -102,13 +67,49 @@ class WarpAttention {
     return x;
   }
 
-  DEVICE void dot_products(const uint4 (&keys)[KEY_LOADS][2], int row_tile, float (&scores)[4]) const {
-    UNROLL for (int j = 0; j < KEY_LOADS; j++) {
-      const uint4* query = (const uint4*)&queries.values[8 * row_tile + g][(4 * j + t) * CHUNK_DIMS];
-      UNROLL for (int pair = 0; pair < CHUNK_PAIRS; pair += 2)
-        mma(scores, dim_pair(keys[j][0], pair), dim_pair(keys[j][1], pair), dim_pair(keys[j][0], pair + 1),
-            dim_pair(keys[j][1], pair + 1), word(query[pair / 4], pair % 4), word(query[pair / 4], pair % 4 + 1));
+  DEVICE void load_keys(const SeenTile& tile, int j, uint4 (&keys)[2]) const {
+    UNROLL for (int i = 0; i < 2; i++) {
+      const char* chunk = tile.address + (g + 8 * i) * KEY_BYTES + (4 * j + t) * 16;
+      keys[i] = KEY_CHUNKS % 4 == 0 || 4 * j + t < KEY_CHUNKS ? load_from_tile<uint4>(chunk) : uint4{};
     }
+  }
+
+  DEVICE void load_values(const SeenTile& tile, int j, uint4 (&values)[4]) const {
+    UNROLL for (int i = 0; i < 4; i++) {
+      const char* chunk = tile.address + VALUES_OFFSET + value_token(i) * VALUE_STRIDE + (8 * j + g) * 16;
+      values[i] = VALUE_CHUNKS % 8 == 0 || 8 * j + g < VALUE_CHUNKS ? load_from_tile<uint4>(chunk) : uint4{};
+    }
+  }
+
+  // A weight of zero would not silence a stale NaN.
+  DEVICE void clear_stale(const SeenTile& tile, uint4 (&values)[4]) const {
+    UNROLL for (int i = 0; i < 4; i++)
+      if (tile.is_stale(value_token(i))) values[i] = {};
+  }
+
+  DEVICE void add_products(const uint4 (&keys)[2], int j, float (&scores)[ROW_TILES][4]) const {
+    UNROLL for (int n = 0; n < ROW_TILES; n++) {
+      const uint4* query = (const uint4*)&queries.values[8 * n + g][(4 * j + t) * CHUNK_DIMS];
+      UNROLL for (int pair = 0; pair < CHUNK_PAIRS; pair += 2)
+        mma<HALF_QUERIES>(scores[n], dim_pair(keys[0], pair), dim_pair(keys[1], pair), dim_pair(keys[0], pair + 1),
+                          dim_pair(keys[1], pair + 1), word(query[pair / 4], pair % 4), word(query[pair / 4], pair % 4 + 1));
+    }
+  }
+
+  DEVICE void add_values(const uint4 (&v)[4], int j, const unsigned (&weights)[ROW_TILES][2]) {
+    UNROLL for (int pair = 0; pair < CHUNK_PAIRS; pair++)
+      UNROLL for (int n = 0; n < ROW_TILES; n++)
+        mma<HALF_QUERIES>(numerator[n][j][pair], token_pair(v[0], v[1], 2 * pair), token_pair(v[0], v[1], 2 * pair + 1),
+                          token_pair(v[2], v[3], 2 * pair), token_pair(v[2], v[3], 2 * pair + 1), weights[n][0], weights[n][1]);
+  }
+
+  template <bool PLAIN>
+  DEVICE void shape(const SeenTile& tile, const float2 (&scales)[2], float (&scores)[ROW_TILES][4]) const {
+    UNROLL for (int n = 0; n < ROW_TILES; n++)
+      UNROLL for (int i = 0; i < 4; i++) {
+        float product = scores[n][i] * scales[i / 2].x * queries.scale[row(n, i)];
+        scores[n][i] = tile.score<PLAIN>(queries.rows[row(n, i)], g + 8 * (i / 2), product);
+      }
   }
 
   // Turns scores into weights, in place. `log2_scales` are those of the values of tokens g and g + 8.
@@ -152,36 +153,29 @@ class WarpAttention {
 
   // `after_loads` runs once the tile is no longer needed where it lies.
   template <class Hook>
-  DEVICE void attend(const char* tile, int position, Hook after_loads) {
-    uint4 keys[KEY_LOADS][2] = {}, values[VALUE_LOADS][4] = {};
+  DEVICE void attend(const SeenTile& tile, Hook after_loads) {
+    uint4 keys[KEY_LOADS][2], values[VALUE_LOADS][4];
     float2 scales[2] = {{1, 1}, {1, 1}};
-    UNROLL for (int j = 0; j < KEY_LOADS; j++)
-      UNROLL for (int i = 0; i < 2; i++)
-        if (KEY_CHUNKS % 4 == 0 || 4 * j + t < KEY_CHUNKS)
-          keys[j][i] = load_from_tile<uint4>(tile + (g + 8 * i) * KEY_BYTES + (4 * j + t) * 16);
     if constexpr (QUANTIZED)
-      UNROLL for (int i = 0; i < 2; i++) scales[i] = load_from_tile<float2>(tile + SCALES_OFFSET + 8 * (g + 8 * i));
-    UNROLL for (int j = 0; j < VALUE_LOADS; j++)
-      UNROLL for (int i = 0; i < 4; i++)
-        if (VALUE_CHUNKS % 8 == 0 || 8 * j + g < VALUE_CHUNKS)
-          values[j][i] = load_from_tile<uint4>(tile + VALUES_OFFSET + value_token(i) * VALUE_BYTES + (8 * j + g) * 16);
-
-    after_loads();
+      UNROLL for (int i = 0; i < 2; i++) scales[i] = load_from_tile<float2>(tile.address + SCALES_OFFSET + 8 * (g + 8 * i));
+    if (!WIDE) {
+      UNROLL for (int j = 0; j < KEY_LOADS; j++) load_keys(tile, j, keys[j]);
+      UNROLL for (int j = 0; j < VALUE_LOADS; j++) load_values(tile, j, values[j]);
+      after_loads();
+    }
 
     float scores[ROW_TILES][4] = {};
-    UNROLL for (int n = 0; n < ROW_TILES; n++) {
-      dot_products(keys, n, scores[n]);
-      UNROLL for (int i = 0; i < 4; i++) scores[n][i] = scores[n][i] * scales[i / 2].x * queries.scale[row(n, i)];
+    UNROLL for (int j = 0; j < KEY_LOADS; j++) {
+      if (WIDE) load_keys(tile, j, keys[j]);
+      add_products(keys[j], j, scores);
     }
-    if (!queries.sees_whole_tile(position)) {
-      UNROLL for (int i = 0; i < 4; i++) {
-        UNROLL for (int n = 0; n < ROW_TILES; n++)
-          scores[n][i] = queries.masked(scores[n][i], row(n, i), position + g + 8 * (i / 2));
-        // A weight of zero would not silence a stale NaN.
-        if (position + g + 8 * (i / 2) >= 0) scales[i / 2].y = 1;
-        if (position + value_token(i) >= 0)
-          UNROLL for (int j = 0; j < VALUE_LOADS; j++) values[j][i] = {};
-      }
+    if (tile.plain) {
+      shape<true>(tile, scales, scores);
+    } else {
+      shape<false>(tile, scales, scores);
+      UNROLL for (int i = 0; i < 2; i++)
+        if (tile.is_stale(g + 8 * i)) scales[i].y = 1;
+      if (!WIDE) UNROLL for (auto& chunks : values) clear_stale(tile, chunks);
     }
 
     const float log2_scales[2] = {QUANTIZED ? __log2f(scales[0].y) : 0, QUANTIZED ? __log2f(scales[1].y) : 0};
@@ -190,13 +184,11 @@ class WarpAttention {
       soften(n, scores[n], log2_scales);
       UNROLL for (int i = 0; i < 2; i++) weights[n][i] = round_and_transpose(scores[n][2 * i], scores[n][2 * i + 1]);
     }
-    UNROLL for (int j = 0; j < VALUE_LOADS; j++)
-      UNROLL for (int pair = 0; pair < CHUNK_PAIRS; pair++) {
-        const uint4(&v)[4] = values[j];
-        UNROLL for (int n = 0; n < ROW_TILES; n++)
-          mma(numerator[n][j][pair], token_pair(v[0], v[1], 2 * pair), token_pair(v[0], v[1], 2 * pair + 1),
-              token_pair(v[2], v[3], 2 * pair), token_pair(v[2], v[3], 2 * pair + 1), weights[n][0], weights[n][1]);
-      }
+    UNROLL for (int j = 0; j < VALUE_LOADS; j++) {
+      if (WIDE) load_values(tile, j, values[j]), clear_stale(tile, values[j]);
+      add_values(values[j], j, weights);
+    }
+    if (WIDE) after_loads();
   }
 
   // Writes the warp's ROWS state rows.

@@ -1,0 +1,50 @@
+"""The softmax weights themselves, put together from steps that each cover some queries and some keys."""
+
+from typing import Any
+
+import numpy as np
+
+from ..kernels.abi import PAGE_TOKENS, STEP_WEIGHTS
+from .driver import Driver, Work
+from .geometry import Geometry
+from .options import Options
+from .slicing import query_slices, upload
+from .tensors import HostTensor, as_tensor, empty_like, from_host
+
+MOST_ROWS = 2048  # so that a step covers many keys
+
+
+def weights(driver: Driver, geometry: Geometry, work: Work, options: Options, top: int | None) -> Any:
+    (tokens, q_heads, _), like = work.q.shape, work.q.like
+    with upload(driver, [work.sequence], work.layer, [0], [None]):
+        length = driver.length(work.sequence, work.layer)
+        out = empty_like(like, (tokens, q_heads, length if top is None else top))
+        lse = np.empty((tokens, q_heads), np.float32)
+        positions = np.empty((tokens, q_heads, top or 0), np.int64)
+        for rows, piece, cut in query_slices(work, options, min(geometry.step_rows, MOST_ROWS)):
+            lse[rows] = as_tensor("lse", driver.step([piece], cut._replace(return_lse=True))[1]).to_host()
+            keys = STEP_WEIGHTS // lse[rows].size // PAGE_TOKENS * PAGE_TOKENS
+            best = np.full(positions[rows].shape, -1, np.float32), np.full(positions[rows].shape, -1)
+            for start in range(0, length, keys):
+                stop = min(start + keys, length)
+                found = driver.weights(piece, cut, HostTensor(lse[rows], lse), start, stop, top)
+                if top is None:
+                    out[rows, :, start:stop] = from_host(like, found[0])
+                else:
+                    best = largest(np.concatenate([best[0], found[0]], 2), np.concatenate([best[1], found[1]], 2), top)
+            if top is not None:
+                out[rows], positions[rows] = from_host(like, np.maximum(best[0], 0)), np.where(best[0] < 0, -1, best[1])
+    results = [out] if top is None else [out, from_host(like, positions, keep_dtype=True)]
+    results += [from_host(like, lse, keep_dtype=True)] if options.return_lse else []
+    return tuple(results) if len(results) > 1 else out
+
+
+def largest(values: np.ndarray, positions: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
+    """Along the last axis, descending, and ties in the order given. A hidden key's weight is -1 here."""
+    count = values.shape[2]
+    # As integers, positive floats order as they do, NaN comes first, and the index in the low half breaks ties.
+    ranks = -(np.where(np.isnan(values), np.inf, values).view(np.int32).astype(np.int64) << 32) + np.arange(count)
+    if top < count:
+        ranks = np.partition(ranks, top, axis=2)[..., :top]
+    order = np.sort(ranks, axis=2) & 0xFFFFFFFF
+    return np.take_along_axis(values, order, 2), np.take_along_axis(positions, order, 2)

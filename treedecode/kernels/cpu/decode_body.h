@@ -1,0 +1,180 @@
+// The fused attention loop for a few query rows, at the speed of memory.
+//
+// Scores are laid out [token][row], so that every step of the softmax is elementwise.
+
+#define SCORE_TOKENS (LANES / ROW_GROUP)  // tokens in one vector of scores
+#define SCORE_VECTORS (TILE_TOKENS / SCORE_TOKENS)
+#define VALUE_VECTORS (LANES == 16 ? 4 : 2)  // per row in the value product: half of the registers in all
+
+typedef struct {
+  Floats max;          // lane i belongs to row i % ROW_GROUP
+  Floats denominator;  // likewise, still to be summed over a row's lanes
+  Floats slope;
+  Ints distance;  // from each lane's row to its token, were the vector's first token at position 0
+  float *queries, *numerator;  // [row][dim]
+  Reach reach;
+  Row rows[ROW_GROUP];
+} Running;
+
+// One core cannot keep memory busy on the hardware prefetcher alone, which stops at every 4 KiB boundary.
+// Requests for the next tile are spread evenly through the arithmetic on this one.
+INLINE void prefetch(const char** next, int bytes) {
+  UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(*next + offset, 0, 2);
+  *next += bytes;
+}
+
+INLINE void score_tile(const char* keys, const float* queries, int dims, int dtype, int item_bytes,
+                       const char** next, Floats* scores) {
+  for (int vector = 0; vector < SCORE_VECTORS; vector++, keys += SCORE_TOKENS * dims * item_bytes) {
+    Floats sums[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) sums[i] = splat(0);
+    for (int dim = 0; dim < dims; dim += LANES) {
+      prefetch(next, SCORE_TOKENS * LANES * item_bytes);
+      UNROLL for (int token = 0; token < SCORE_TOKENS; token++) {
+        Floats key = widen(keys + (token * dims + dim) * item_bytes, dtype);
+        UNROLL for (int row = 0; row < ROW_GROUP; row++) {
+          Floats* sum = &sums[token * ROW_GROUP + row];
+          *sum = multiply_add(key, *(const Floats*)(queries + row * dims + dim), *sum);
+        }
+      }
+    }
+    scores[vector] = sum_each(sums);
+  }
+}
+
+static TARGET void raise_max(Running* running, Floats tile_max, int dims) {
+  for (int row = 0; row < ROW_GROUP; row++) {
+    float max = running->max[row];
+    for (int lane = row; lane < LANES; lane += ROW_GROUP) max = fmaxf(max, tile_max[lane]);
+    if (max == running->max[row]) continue;
+    float decay = expf(running->max[row] - max);
+    for (int lane = row; lane < LANES; lane += ROW_GROUP) {
+      running->max[lane] = max;
+      running->denominator[lane] *= decay;
+    }
+    for (int dim = 0; dim < dims; dim++) running->numerator[row * dims + dim] *= decay;
+  }
+}
+
+// Turns scores into weights relative to the running maximum.
+INLINE void soften(Floats* scores, Running* running, int dims) {
+  Floats tile_max = running->max, sum = splat(0);
+  UNROLL for (int i = 0; i < SCORE_VECTORS; i++) tile_max = maximum(scores[i], tile_max);
+  if (memcmp(&tile_max, &running->max, sizeof tile_max)) raise_max(running, tile_max, dims);
+  UNROLL for (int i = 0; i < SCORE_VECTORS; i++) sum += scores[i] = exponential(scores[i] - running->max);
+  running->denominator += sum;
+}
+
+// Adds the weighted values of `vectors` vectors of dims, from `dim` on.
+INLINE void weigh_values(const char* values, const float* weights, int tokens, int dim, int vectors, int dims,
+                         int stride, int dtype, int item_bytes, const char** next, Running* running) {
+  Floats sums[ROW_GROUP][VALUE_VECTORS] = {0};
+  for (int token = 0; token < tokens; token++) {
+    if (*next) prefetch(next, vectors * LANES * item_bytes);
+    UNROLL for (int i = 0; i < vectors; i++) {
+      Floats value = widen(values + token * stride + (dim + i * LANES) * item_bytes, dtype);
+      UNROLL for (int row = 0; row < ROW_GROUP; row++)
+        sums[row][i] = multiply_add(value, splat(weights[token * ROW_GROUP + row]), sums[row][i]);
+    }
+  }
+  UNROLL for (int row = 0; row < ROW_GROUP; row++)
+    UNROLL for (int i = 0; i < vectors; i++) *(Floats*)&running->numerator[row * dims + dim + i * LANES] += sums[row][i];
+}
+
+// `scales` has a key's and a value's factor for each token, in turn.
+INLINE void apply_scales(float* scores, const float* scales, int dtype) {
+  float widened = widening_factor(dtype);
+  UNROLL for (int token = 0; token < TILE_TOKENS; token++)
+    UNROLL for (int row = 0; row < ROW_GROUP; row++) scores[token * ROW_GROUP + row] *= scales[2 * token] * widened;
+}
+
+INLINE void shape_tile(const Task* task, const Running* running, int position, int seen, Floats* vectors) {
+  const Step* step = task->scene.step;
+  float* scores = (float*)vectors;
+  UNROLL for (int i = 0; i < SCORE_VECTORS; i++) vectors[i] *= step->scale;
+  if (step->softcap)
+    UNROLL for (int i = 0; i < SCORE_VECTORS; i++) vectors[i] = capped(vectors[i], step->softcap);
+  if (seen == PARTLY_SEEN) {
+    for (int i = 0; i < TILE_TOKENS * ROW_GROUP; i++)
+      scores[i] = biased(task->scene, &running->rows[i % ROW_GROUP], position + i / ROW_GROUP, scores[i]);
+  } else if (step->alibi.data) {
+    UNROLL for (int i = 0; i < SCORE_VECTORS; i++) {
+      Ints distance = running->distance - (position + i * SCORE_TOKENS);
+      vectors[i] -= running->slope * magnitude(__builtin_convertvector(distance, Floats));
+    }
+  }
+}
+
+INLINE void attend_tile(const Task* task, const char* tile, int position, int seen, const char* next, int dtype,
+                        Running* running) {
+  const Layout* layout = task->layout;
+  const float* scales = (const float*)(tile + layout->scales_offset);
+  const int item_bytes = dtype == FLOAT32 ? 4 : dtype == FLOAT16 || dtype == BFLOAT16 ? 2 : 1;
+  const int dims = layout->value_dim, stride = layout->value_stride;
+  Floats vectors[SCORE_VECTORS];
+  float* scores = (float*)vectors;
+
+  score_tile(tile, running->queries, layout->key_dim, dtype, item_bytes, &next, vectors);
+  if (item_bytes == 1) apply_scales(scores, scales, dtype);
+  shape_tile(task, running, position, seen, vectors);
+  soften(vectors, running, dims);
+  if (item_bytes == 1) apply_scales(scores, scales + 1, dtype);
+
+  const char* values = tile + layout->values_offset;
+  int tokens = smaller(-position, TILE_TOKENS), dim = 0;
+  if (values == tile) next = NULL;  // it has been asked for whole
+  for (; dim + VALUE_VECTORS * LANES <= dims; dim += VALUE_VECTORS * LANES)
+    weigh_values(values, scores, tokens, dim, VALUE_VECTORS, dims, stride, dtype, item_bytes, &next, running);
+  for (; dim < dims; dim += LANES)
+    weigh_values(values, scores, tokens, dim, 1, dims, stride, dtype, item_bytes, &next, running);
+  if (item_bytes == 1 && next) prefetch(&next, 2 * TILE_TOKENS * sizeof(float));
+}
+
+INLINE int next_seen(const Task* task, const Reach* reach, int tile, int stop) {
+  while (tile < stop && how_seen(task->scene, reach, tile_position(task, tile), TILE_TOKENS) == HIDDEN) tile++;
+  return tile;
+}
+
+INLINE void attend_tiles(const Task* task, int first, int stop, int dtype, Running* running) {
+  const Reach reach = task_reach(task, 0, task->rows);
+  for (int index = next_seen(task, &reach, first, stop), following; index < stop; index = following) {
+    following = next_seen(task, &reach, index + 1, stop);
+    const char *tile = task_tile(task, index), *next = following < stop ? task_tile(task, following) : tile;
+    int position = tile_position(task, index);
+    for (int group = 0; group * ROW_GROUP < task->rows; group++) {
+      int seen = how_seen(task->scene, &running[group].reach, position, TILE_TOKENS);
+      if (seen != HIDDEN) attend_tile(task, tile, position, seen, group ? tile : next, dtype, &running[group]);
+    }
+  }
+}
+
+static TARGET void start_group(const Task* task, int first_row, float* memory, Running* running) {
+  const Layout* layout = task->layout;
+  *running = (Running){.max = splat(LOWEST), .queries = memory, .numerator = memory + ROW_GROUP * layout->key_dim,
+                       .reach = task_reach(task, first_row, ROW_GROUP)};
+  memset(running->numerator, 0, sizeof(float) * ROW_GROUP * layout->value_dim);
+  for (int row = 0; row < ROW_GROUP; row++) {
+    running->rows[row] = task_row(task, first_row + row);
+    td_load_query(task, &running->rows[row], running->queries + row * layout->key_dim, 1);
+  }
+  for (int lane = 0; lane < LANES; lane++) {
+    const Row* row = &running->rows[lane % ROW_GROUP];
+    running->slope[lane] = row->slope, running->distance[lane] = row->place - lane / ROW_GROUP;
+  }
+}
+
+TARGET void NAMED(td_decode)(const Task* task, int first, int stop, float* workspace, float* states) {
+  const int dims = task->layout->value_dim;
+  Running running[DECODE_ROWS / ROW_GROUP];
+  for (int row = 0; row < task->rows; row += ROW_GROUP)
+    start_group(task, row, workspace + row * (task->layout->key_dim + dims), &running[row / ROW_GROUP]);
+  FOR_DTYPE(task->layout->dtype, attend_tiles(task, first, stop, DTYPE, running));
+
+  for (int row = 0; row < task->rows; row++, states += state_width(task->layout)) {
+    const Running* group = &running[row / ROW_GROUP];
+    memcpy(states, group->numerator + row % ROW_GROUP * dims, dims * sizeof(float));
+    states[dims + STATE_MAX] = group->max[row % ROW_GROUP];
+    for (int lane = row % ROW_GROUP; lane < LANES; lane += ROW_GROUP)
+      states[dims + STATE_DENOMINATOR] += group->denominator[lane];
+  }
+}

@@ -1,0 +1,45 @@
+// What the tensor-core kernels share: the mma instruction, and bringing numbers to its 16-bit operands.
+// In a fragment of results, lane 4 * g + t holds columns 2t and 2t + 1 of row g (entries 0, 1) and of row g + 8 (2, 3).
+#pragma once
+#include "cache.cuh"
+
+template <bool HALF>
+DEVICE void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+#define MMA(type)                                                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                \
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                       \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (HALF) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
+template <bool HALF>
+DEVICE unsigned round_pair(float low, float high) {
+  unsigned pair;
+  if constexpr (HALF) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Codes 2 * half and 2 * half + 1 of four, as two float16 numbers.
+DEVICE unsigned widen_codes(unsigned codes, int half) {
+  unsigned pair;
+  if constexpr (DTYPE == INT8) {
+    // The float16 with bits 0x6400 + n is 1024 + n.
+    pair = __byte_perm(codes ^ 0x80808080u, 0x64646464u, half ? 0x4342 : 0x4140);
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480u));
+  } else if constexpr (__CUDA_ARCH__ >= 890) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(codes >> 16 * half)));
+  } else {
+    // Moved into place, a code's bits are the float16 of 1/256 of its value.
+    pair = __byte_perm(codes, 0, half ? 0x3424 : 0x1404);
+    pair = (pair & 0x80008000u) | (pair >> 1 & 0x3f803f80u);
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00u));
+  }
+  return pair;
+}
+
+DEVICE unsigned word(const uint4& chunk, int i) {
+  return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w;
+}

@@ -1,0 +1,149 @@
+// Which keys a query sees, and what is added to its scores: every attention variant, in code that compiles as C and CUDA.
+//
+// Positions here count back from the sequence's end. Its last token is at -1, and slots from 0 on hold stale bytes.
+#pragma once
+#include "formats.h"
+
+// A CUDA kernel is compiled for the variants that it needs. The C kernels ask at run time.
+#ifdef __CUDACC__
+#define USES(variant, given) (variant && (given))
+#else
+#define USES(variant, given) (given)
+#endif
+
+#define FAR_BACK (-0x7fffffff)
+
+// The attention of one sequence, as far as variants go.
+typedef struct {
+  const Step* step;
+  const Work* work;
+  const Sight* sight;
+  int length;  // with the step's new tokens
+} Scene;
+
+// One query token of one head.
+typedef struct {
+  int below;  // it sees the positions below this
+  int place;  // where it stands for a window and for ALiBi
+  float slope;
+  int token, head;
+} Row;
+
+// What holds for all of some consecutive query tokens.
+typedef struct {
+  int from, below;              // no key outside is seen
+  int plain_from, plain_below;  // inside, only `blocks` can hide a key
+  int first_token, last_token;
+} Reach;
+
+enum { HIDDEN = 0, PARTLY_SEEN, PLAINLY_SEEN };
+
+SHARED_CODE int smaller(int a, int b) { return a < b ? a : b; }
+SHARED_CODE int larger(int a, int b) { return a > b ? a : b; }
+SHARED_CODE float vector_number(const Vector* vector, int index) {
+  return load_number(vector->data + (long long)index * vector->stride, vector->dtype);
+}
+
+SHARED_CODE int call_tokens(Scene scene) {
+  return scene.sight->earlier_tokens + scene.work->query_tokens + scene.work->later_tokens;
+}
+
+SHARED_CODE int token_position(Scene scene, int token) {
+  return token - scene.work->query_tokens - scene.work->later_tokens;
+}
+
+// A draft token stands at its depth. Depths on a GPU are unchecked, so they are clamped.
+SHARED_CODE int place_of(Scene scene, int position) {
+  const Vector* depths = &scene.sight->depths;
+  if (!USES(DEPTHS, depths->data && position >= -call_tokens(scene) && position < 0)) return position;
+  int tokens = call_tokens(scene), depth = *(const int*)(depths->data + (long long)(tokens + position) * depths->stride);
+  return larger(smaller(depth, tokens - 1), 0) - tokens;
+}
+
+SHARED_CODE Row row_for(Scene scene, int token, int head) {
+  int position = token_position(scene, token);
+  float slope = USES(ALIBI, scene.step->alibi.data) ? vector_number(&scene.step->alibi, head) : 0;
+  Row row = {scene.step->causal ? position + 1 : 0, place_of(scene, position), slope, token, head};
+  return row;
+}
+
+SHARED_CODE Reach reach_of(Scene scene, int first_token, int last_token) {
+  int first = token_position(scene, first_token), last = token_position(scene, last_token);
+  int causal = scene.step->causal, window = scene.step->window;
+  Reach reach = {FAR_BACK, causal ? last + 1 : 0, FAR_BACK, causal ? first + 1 : 0, first_token, last_token};
+  if (USES(DEPTHS, scene.sight->depths.data)) {
+    first = -call_tokens(scene), last = -1;
+    reach.plain_below = smaller(reach.plain_below, first);
+  }
+  if (USES(WINDOW, window)) reach.from = first - window + 1, reach.plain_from = last - window + 1;
+  if (USES(MASK, scene.sight->mask.data)) reach.plain_below = smaller(reach.plain_below, -scene.sight->mask_keys);
+  return reach;
+}
+
+SHARED_CODE int query_block(Scene scene, int token) {
+  int size = scene.sight->block_size;
+  return (unsigned)(scene.sight->earlier_tokens % size + token) / size;
+}
+
+SHARED_CODE int key_block(Scene scene, int position) {
+  return (unsigned)(scene.length + position) / scene.sight->block_size;
+}
+
+SHARED_CODE int block_is_seen(Scene scene, int row, int column) {
+  return row_of(&scene.sight->blocks, row, 0)[column * scene.sight->blocks.dim_stride];
+}
+
+// For the `count` keys from `position` on.
+SHARED_CODE int how_seen(Scene scene, const Reach* reach, int position, int count) {
+  if (position >= reach->below || position + count <= reach->from) return HIDDEN;
+  int plain = position >= reach->plain_from && position + count <= reach->plain_below, seen = 1;
+  if (USES(BLOCKS, scene.sight->blocks.data)) {
+    int first_column = key_block(scene, position), last_column = key_block(scene, smaller(position + count, 0) - 1);
+    seen = 0;
+    for (int row = query_block(scene, reach->first_token); row <= query_block(scene, reach->last_token); row++)
+      for (int column = first_column; column <= last_column; column++) {
+        if (block_is_seen(scene, row, column)) seen = 1;
+        else plain = 0;
+      }
+  }
+  return !seen ? HIDDEN : plain ? PLAINLY_SEEN : PARTLY_SEEN;
+}
+
+SHARED_CODE float alibi_bias(const Row* row, int place) { return -row->slope * fabsf((float)(row->place - place)); }
+
+// A capped score with its biases, or -inf. For a key that is plainly seen, this only adds `alibi_bias`.
+SHARED_CODE float biased(Scene scene, const Row* row, int position, float score) {
+  const Sight* sight = scene.sight;
+  if (position >= row->below) return minus_infinity();
+  int place = place_of(scene, position);
+  if (USES(WINDOW, scene.step->window) && place <= row->place - scene.step->window) return minus_infinity();
+  if (USES(BLOCKS, sight->blocks.data) && !block_is_seen(scene, query_block(scene, row->token), key_block(scene, position)))
+    return minus_infinity();
+  if (USES(ALIBI, scene.step->alibi.data)) score += alibi_bias(row, place);
+  if (!USES(MASK, sight->mask.data && position >= -sight->mask_keys)) return score;
+  const char* entry = row_of(&sight->mask, row->token, row->head) + (sight->mask_keys + position) * sight->mask.dim_stride;
+  if (sight->mask.dtype == BOOL) return *entry ? score : minus_infinity();
+  return score + load_number(entry, sight->mask.dtype);
+}
+
+// How many of the first `pages` local pages begin before a position counted from the sequence's start.
+SHARED_CODE int pages_before(const int* positions, int pages, int position) {
+  if (!pages || position <= 0) return 0;
+  // Pages are at least their size apart, which often settles it.
+  int last = positions[pages - 1], high = pages - 1;
+  if (last < position) return pages;
+  int low = larger(high - (last - position) / PAGE_TOKENS, 0);
+  if (positions[low] >= position) return low;
+  while (low < high) {
+    int middle = (low + high) / 2;
+    if (positions[middle] < position) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+// The first local page that holds a key within reach. Earlier ones may have been dropped.
+SHARED_CODE int first_page_within(Scene scene, const Reach* reach, const int* positions, int pages) {
+  if (!USES(WINDOW, scene.step->window) || reach->from <= -scene.length) return 0;
+  return pages_before(positions, pages, scene.length + reach->from - PAGE_TOKENS + 1);
+}

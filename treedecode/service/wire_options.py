@@ -1,0 +1,64 @@
+"""Options as a request carries them: scalars and flags in the header, arrays after those of the works."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..api.geometry import MAX_TOKENS
+from ..api.option_arrays import host_option
+from ..api.options import DEFAULTS, SCALARS, Options, parse_options
+from ..api.sight import Sight
+from ..api.tensors import HostTensor, Tensor
+from ..errors import InvalidRequest
+
+BY_HEAD, BY_SEQUENCE = ("alibi", "sinks"), ("mask", "depths", "blocks")
+ARRAY_DTYPES = {
+    "alibi": ["float32"],
+    "sinks": ["float32"],
+    "mask": ["bool", "float32"],
+    "depths": ["int32"],
+    "blocks": ["bool"],
+}
+
+
+def encode_options(options: Options, arrays: list[np.ndarray]) -> dict[str, Any]:
+    """Returns the header's map, and adds to `arrays`."""
+    fields = {key: value for key in SCALARS if (value := getattr(options, key)) != getattr(DEFAULTS, key)}
+    if not options.has_arrays:
+        return fields
+
+    def send(_: str, array: Tensor) -> Tensor:
+        arrays.append(host_option(array))
+        return array
+
+    options.with_arrays(send)
+    sights = [[*map(bool, sight[:3]), sight.block_size, sight.earlier] for sight in options.sights]
+    return fields | {key: True for key in BY_HEAD if getattr(options, key)} | {"sights": sights}
+
+
+def decode_options(fields: dict[str, Any], tensors: Iterator[HostTensor], sequences: int) -> Options:
+    checks.known_keywords("option", fields, (*SCALARS, *BY_HEAD, "sights"))
+
+    def take(name: str, present: Any) -> HostTensor | None:
+        if not checks.flag(name, present):
+            return None
+        tensor = next(tensors, None)
+        if tensor is None or tensor.array.dtype.name not in ARRAY_DTYPES[name]:
+            raise InvalidRequest(f"{name} needs an array of {' or '.join(ARRAY_DTYPES[name])}")
+        return tensor
+
+    def sight(entry: Any) -> Sight:
+        if type(entry) is not list or len(entry) != 5:
+            raise InvalidRequest("each entry of sights must be [mask, depths, blocks, block size, earlier]")
+        mask, depths, blocks = map(take, BY_SEQUENCE, entry)
+        size, earlier = checks.integer("block size", entry[3], 1, MAX_TOKENS), entry[4]
+        return Sight(mask, depths, blocks, size, checks.integer("earlier", earlier, 0, MAX_TOKENS // 2))
+
+    options = parse_options({key: fields[key] for key in SCALARS if key in fields})
+    alibi, sinks = (take(name, fields.get(name, False)) for name in BY_HEAD)
+    sights = fields.get("sights", [])
+    if type(sights) is not list or len(sights) not in (0, sequences):
+        raise InvalidRequest("sights must be empty or have one entry per sequence")
+    return options._replace(alibi=alibi, sinks=sinks, sights=tuple(map(sight, sights)))
