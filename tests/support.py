@@ -23,6 +23,7 @@ CAPTURES = sorted((ROOT / "tests" / "data").glob("*.npz"))
 EXACT_DTYPES = ("float32", "float16", "bfloat16")
 LOSSY_DTYPES = ("int8", "float8_e4m3")
 DTYPES = EXACT_DTYPES + LOSSY_DTYPES
+OPTIONS = ("window", "softcap", "alibi", "sinks", "mask", "depths", "blocks", "causal")
 HAS_GPU = why_no_gpu() is None
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CHILD_SECONDS = 240

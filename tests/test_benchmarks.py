@@ -28,6 +28,13 @@ def test_kernel(tmp_path, device):
     assert (rows[0]["case"], rows[0]["method"], rows[0]["ratio"]) == ("gqa-4k", "treedecode", "1.000")
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_prefill(tmp_path, device):
+    first = bench(tmp_path, "prefill", "1k", f"--device={device}")[0]
+    assert (first["case"], first["method"]) == ("1k", "treedecode")
+    assert "TFLOP/s" in first["note"]
+
+
 @pytest.mark.parametrize("per_node", [3, 2])
 @pytest.mark.parametrize("device", DEVICES)
 def test_combine(tmp_path, device, per_node):

@@ -5,20 +5,37 @@ import itertools
 import pytest
 from support import DTYPES
 
+from treedecode.kernels.cuda.variants import (
+    MOST_UNIT_FLOATS,
+    STATIC_SHARED_BYTES,
+    Gpu,
+    Hooks,
+    choose_variant,
+    defines,
+    uses_tensor_cores,
+)
 from treedecode.kernels.layout import Layout
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 
 from treedecode.kernels.cuda.compiler import SOURCES, compile_source  # noqa: E402
-from treedecode.kernels.cuda.variants import MOST_UNIT_FLOATS, Gpu, choose_variant, layout_defines  # noqa: E402
+from treedecode.kernels.cuda.prefill import choose_prefill  # noqa: E402
 
 GPUS = {
     gpu.arch: gpu
     for gpu in (Gpu(70, 80, 96 << 10), Gpu(80, 108, 163 << 10), Gpu(89, 142, 99 << 10), Gpu(90, 132, 227 << 10))
 }
-STATIC_SHARED_BYTES = 20 << 10  # the schedule and the queries, at most
 # Key dim, value dim, query rows per KV head, sequences.
-SHAPES = [(128, 128, 4, 1), (64, 64, 8, 16), (256, 256, 16, 128), (1, 1, 1, 1), (192, 128, 16, 1), (72, 40, 7, 3)]
+SHAPES = [
+    (128, 128, 4, 1),
+    (64, 64, 8, 16),
+    (256, 256, 16, 64),
+    (1, 1, 1, 1),
+    (192, 128, 16, 128),
+    (72, 40, 7, 3),
+    (576, 512, 16, 1),
+]
+HOOKS = [Hooks(), Hooks(*[True] * 7), Hooks(window=True, sinks=True), Hooks(), Hooks(softcap=True, blocks=True)]
 
 
 @pytest.fixture(params=GPUS)
@@ -33,14 +50,30 @@ def assert_compiles(name, arch, defines):
     assert compile_source(SOURCES / name, arch, defines).startswith(b"\x7fELF")
 
 
+def layout_of(dtype, key_dim, value_dim):
+    return Layout(dtype, 8, key_dim, value_dim, values_in_keys=key_dim > 256)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_attend_and_store(arch, dtype):
-    # Every other shape, beginning at one that varies, so that each meets each dtype and each GPU.
-    for key_dim, value_dim, rows, batch in SHAPES[(DTYPES.index(dtype) + list(GPUS).index(arch)) % 2 :: 2]:
-        layout = Layout(dtype, 8, key_dim, value_dim)
-        variant, _ = choose_variant(layout, GPUS[arch], (rows,) * batch, portable=False)
-        assert_compiles("attend.cu", arch, variant.defines(layout))
-    assert_compiles("store.cu", arch, layout_defines(layout))
+def test_kernels_of_a_layout(arch, dtype):
+    # Every third shape, beginning at one that varies, so that each meets each dtype and each GPU.
+    gpu, turn = GPUS[arch], DTYPES.index(dtype) + list(GPUS).index(arch)
+    for index, (key_dim, value_dim, rows, batch) in enumerate(SHAPES[turn % 3 :: 3]):
+        layout, hooks = layout_of(dtype, key_dim, value_dim), HOOKS[(turn + index) % len(HOOKS)]
+        variant, _ = choose_variant(layout, gpu, (rows,) * batch, False, hooks)
+        assert_compiles("attend.cu", arch, defines(layout, hooks, **variant._asdict()))
+        if index == 0 and variant.tensor_cores:
+            prefill = choose_prefill(layout, gpu)
+            assert_compiles(prefill.source, arch, defines(layout, hooks, **prefill.shape))
+    assert_compiles("store.cu", arch, defines(layout))
+    assert_compiles("weights.cu", arch, defines(layout, hooks, tensor_cores=variant.tensor_cores))
+
+
+@pytest.mark.parametrize(("dtype", "dim", "hooks"), [("bfloat16", 128, HOOKS[0]), ("float16", 64, HOOKS[1])])
+def test_wgmma(dtype, dim, hooks, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREEDECODE_KERNEL_CACHE", str(tmp_path))
+    layout = layout_of(dtype, dim, dim)
+    assert_compiles("prefill_wgmma.cu", 90, defines(layout, hooks, **choose_prefill(layout, GPUS[90]).shape))
 
 
 def test_combine(arch):
@@ -49,9 +82,13 @@ def test_combine(arch):
 
 def test_every_variant_fits_its_gpu():
     dims = range(16, 257, 16)
-    for dtype, key_dim, value_dim in itertools.product(DTYPES, dims, dims):
-        layout = Layout(dtype, 8, key_dim, value_dim)
-        for gpu, rows, batch in itertools.product(GPUS.values(), (1, 4, 8, 16), (1, 128)):
+    shapes = [*itertools.product(dims, dims), (576, 512), (576, 16), (272, 272), (384, 256)]
+    for dtype, shape, gpu in itertools.product(DTYPES, shapes, GPUS.values()):
+        layout = layout_of(dtype, *shape)
+        for rows, batch in itertools.product((1, 4, 8, 16), (1, 128)):
             variant, _ = choose_variant(layout, gpu, (rows,) * batch, portable=False)
             assert variant.shared_bytes(layout, gpu) + STATIC_SHARED_BYTES <= gpu.shared_bytes, (vars(layout), variant)
             assert variant.rows * layout.state_width <= MOST_UNIT_FLOATS
+            assert variant.max_batch <= 32 * variant.warps
+        if uses_tensor_cores(layout, gpu, portable=False) and not layout.values_in_keys:
+            assert choose_prefill(layout, gpu).shared_bytes <= gpu.shared_bytes

@@ -5,7 +5,7 @@ import struct
 import ml_dtypes
 import numpy as np
 import pytest
-from support import ROOT, refused, run
+from support import OPTIONS, ROOT, random_options, refused, run
 
 import treedecode
 from treedecode import reference
@@ -32,6 +32,56 @@ def test_the_reference_agrees_with_pytorch(rng):
     visible = torch.ones(3, 20, dtype=torch.bool).tril(17)
     expected = torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True)
     np.testing.assert_allclose(reference.attention(q, k, v)[0], expected.transpose(0, 1), rtol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_references_variants_agree_with_pytorch(seed):
+    """Each option is written here entry by entry, from its definition in docs/api.md."""
+    torch = pytest.importorskip("torch")
+    rng, tokens, heads, length = np.random.default_rng(seed), 5, 4, 17
+    chosen = [name for name in OPTIONS if rng.random() < 0.6]
+    options = random_options(rng, chosen, tokens, heads, length)
+    q, k, v = rng.standard_normal((tokens, heads, 8)), *rng.standard_normal((2, length, 2, 8))
+    places = [*range(length - tokens), *(length - tokens + options.get("depths", np.arange(tokens)))]
+    bias = np.zeros((heads, tokens, length + 1))
+    for head, token, key in np.ndindex(heads, tokens, length):
+        distance, added = places[length - tokens + token] - places[key], 0
+        seen = ("causal" in options or key <= length - tokens + token) and distance < options.get("window", 99)
+        if "blocks" in options:
+            size, visible = options["blocks"]
+            seen &= visible[token // size, key // size]
+        if "mask" in options and (column := key - length + options["mask"].shape[-1]) >= 0:
+            entry = np.broadcast_to(options["mask"], (heads, *options["mask"].shape[-2:]))[head, token, column]
+            seen, added = (seen and entry, 0) if entry.dtype == bool else (seen, float(entry))
+        slope = float(options["alibi"][head]) if "alibi" in options else 0
+        bias[head, token, key] = added - slope * abs(distance) if seen else -np.inf
+    bias[..., -1] = options["sinks"][:, None] if "sinks" in options else -np.inf
+
+    queries, keys, values = (torch.from_numpy(array).transpose(0, 1) for array in (q, k, v))
+    keys, values = (torch.nn.functional.pad(x, (0, 0, 0, 1)).repeat_interleave(2, 0) for x in (keys, values))
+    if "softcap" in options:  # PyTorch has none, so what it changes goes into the bias
+        scores = queries @ keys.mT / 8**0.5
+        bias += (options["softcap"] * torch.tanh(scores / options["softcap"]) - scores).numpy()
+    expected = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, torch.from_numpy(bias))
+    np.testing.assert_allclose(reference.attention(q, k, v, **options)[0], expected.transpose(0, 1), atol=1e-9)
+
+
+def test_a_draft_trees_mask_and_depths():
+    mask, depths = treedecode.draft_tree([-1, 0, 0, 2])
+    assert mask.astype(int).tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]
+    assert depths.tolist() == [0, 1, 1, 2]
+    with refused(naming=r"parents\[1\] must be an integer from -1 to 0"):
+        treedecode.draft_tree([-1, 1])
+
+
+def test_bigbirds_pattern():
+    size, visible = treedecode.bigbird_blocks(20 * 64 - 3)
+    assert (size, visible.shape) == (64, (20, 20))
+    assert visible[:2].all()
+    assert visible[:, :2].all()
+    assert visible[10, 9:12].all()
+    assert visible[10].sum() == 3 + 2 + 3
+    assert np.array_equal(treedecode.bigbird_blocks(20 * 64 - 3, queries=125)[1], visible[-2:])
 
 
 def test_fp8_rounding_agrees_with_ml_dtypes(rng):

@@ -13,7 +13,7 @@ from .kernels.layout import divide_up
 def draft_tree(parents: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
     """The `mask` and `depths` with which each draft token sees the cache, its ancestors and itself.
 
-    `parents[i]` is the index of token i's parent, which must come before it, or -1 where that is the cache's last token.
+    `parents[i]` is the index of token i's parent, which must come before it, or -1 for the cache's last token.
     """
     if not isinstance(parents, Iterable):
         raise InvalidRequest(f"parents must be a list of indices, not {checks.shown(parents)}")

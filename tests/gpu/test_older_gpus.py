@@ -28,11 +28,13 @@ def older_engine(request, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_step_and_a_batch(older_engine, rng, dtype):
+def test_a_step_a_prefill_and_a_batch(older_engine, rng, dtype):
     seq = older_engine.create(kv_heads=2, head_dim=128, dtype=dtype)
     seq.append(*tokens_for(rng, seq, 3000))
     q, k, v = step_for(rng, seq, 8)
     assert_exact(seq, q, seq.decode(q, k, v))
+    many = step_for(rng, seq, 8, 40)[0]
+    assert_exact(seq, many, seq.attend(many))
     seqs = [seq, seq.fork(70)]
     for member, out in zip(seqs, older_engine.decode(seqs, [q, q], [k, k], [v, v]), strict=True):
         assert_exact(member, q, out)

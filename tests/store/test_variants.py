@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, Form, assert_exact, column, forms, random_options, refused, step_for, tokens_for
+from support import DTYPES, OPTIONS, Form, assert_exact, column, forms, random_options, refused, step_for, tokens_for
 
 import treedecode
 
@@ -70,7 +70,7 @@ def test_8_bit_scales_on_every_path(store, dtype, dims, queries):
 
 
 GEOMETRIES = st.sampled_from([(128, 128, False), (64, 64, False), (40, 24, False), (192, 128, False), (576, 512, True)])
-CHOSEN = st.sets(st.sampled_from(["window", "softcap", "alibi", "sinks", "mask", "depths", "blocks", "causal"]))
+CHOSEN = st.sets(st.sampled_from(OPTIONS))
 
 
 def create(store, dtype, geometry, kv_heads):
@@ -98,10 +98,7 @@ def test_any_combination(store, dtype, geometry, kv_heads, group, cached, new, c
     seq.free()
 
 
-EVERYTHING = {"window", "softcap", "alibi", "sinks", "mask", "depths", "blocks"}
-
-
-@pytest.mark.parametrize("chosen", [EVERYTHING, {"blocks", "causal"}, {"window"}], ids=["all", "blocks", "window"])
+@pytest.mark.parametrize("chosen", [OPTIONS[:-1], {"blocks", "causal"}, {"window"}], ids=["all", "blocks", "window"])
 def test_a_call_that_takes_several_slices(store, rng, chosen):
     seq = store.create(kv_heads=2, head_dim=64, dtype="float16")
     seq.append(*tokens_for(rng, seq, 170))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_close, column, random_options, step_for, tokens_for
+from support import DTYPES, OPTIONS, assert_close, column, random_options, step_for, tokens_for
 
 from treedecode import reference
 
@@ -15,7 +15,7 @@ from treedecode import reference
     latent=st.booleans(),
     length=st.integers(5, 600),
     queries=st.integers(1, 5),
-    chosen=st.sets(st.sampled_from(["window", "softcap", "alibi", "sinks", "mask", "depths", "blocks", "causal"])),
+    chosen=st.sets(st.sampled_from(OPTIONS)),
 )
 def test_any_options(store, rng, dtype, latent, length, queries, chosen):
     seq = store.create(kv_heads=2, head_dim=72, value_dim=64, values_in_keys=latent, dtype=dtype)

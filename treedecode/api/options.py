@@ -27,6 +27,11 @@ class Options(NamedTuple):
     sinks: Tensor | None = None
     sights: tuple[Sight, ...] = ()  # none, or one for each sequence
 
+    @property
+    def sight(self) -> Sight:
+        """Of the only sequence."""
+        return self.sights[0] if self.sights else Sight()
+
     def only(self, index: int) -> "Options":
         """For one sequence of a batch."""
         return self._replace(sights=self.sights[index : index + 1])

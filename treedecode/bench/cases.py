@@ -55,6 +55,23 @@ CASES = {
     "f16-128k": Case((128 * K,), dtype="float16"),
     "f32-128k": Case((128 * K,), dtype="float32"),
 }
+VARIANT_CASES = {
+    "variants-4k": Case((4 * K,)),
+    "variants-16k": Case((16 * K,)),
+    "variants-128k": Case((128 * K,)),
+    "window-1m": Case((K * K,)),
+    "latent-128k": Case((128 * K,), 16, 1, 576),  # DeepSeek-V3's 128 heads, split eight ways
+}
+PREFILL_CASES = {
+    "1k": Case((K,), q_tokens=K),
+    "8k": Case((8 * K,), q_tokens=8 * K),
+    "32k": Case((32 * K,), q_tokens=32 * K),
+    "4k-after-128k": Case((132 * K,), q_tokens=4 * K),
+    "256k": Case((256 * K,), q_tokens=256 * K),
+    "d64-8k": Case((8 * K,), 64, 8, 64, q_tokens=8 * K),
+    "d256-8k": Case((8 * K,), 16, 8, 256, q_tokens=8 * K),
+    "int8-8k": Case((8 * K,), dtype="int8", q_tokens=8 * K),
+}
 
 
 def checked_error(method: str, result: Any, expected: np.ndarray, dtype: str, slack: int = 1) -> float:

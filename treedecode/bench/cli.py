@@ -19,7 +19,7 @@ from ..engine.engine import Engine
 from ..errors import InvalidRequest
 from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
 from ..service import launcher
-from .cases import CASES
+from .cases import CASES, PREFILL_CASES, VARIANT_CASES
 from .results import report, save
 
 app = typer.Typer(help="Measure treedecode beside its peers. Results are checked first.", no_args_is_help=True)
@@ -27,6 +27,7 @@ Output = Annotated[Path, typer.Option("--output", "-o", help="The TSV file to wr
 Ranks = Annotated[
     int | None, typer.Option(min=1, help="Start so many ranks on this machine.", show_default="those of mpirun")
 ]
+Peers = Annotated[bool, typer.Option(help="Also time the other libraries that are installed.")]
 LAUNCHED = "TREEDECODE_BENCH_LAUNCHED"
 
 
@@ -34,35 +35,70 @@ LAUNCHED = "TREEDECODE_BENCH_LAUNCHED"
 @reporting_errors
 def kernel(
     cases: Annotated[
-        list[str] | None, typer.Argument(help=f"Of {', '.join(CASES)}.", show_default="all; gqa-128k on CPUs")
+        list[str] | None,
+        typer.Argument(help=f"Of {', '.join(CASES | VARIANT_CASES)}.", show_default="all; gqa-128k on CPUs"),
     ] = None,
     output: Output = Path("kernel.tsv"),
     device: flags.Device = "auto",
     kernel: flags.Kernel = "auto",
     ranks: Ranks = None,
-    peers: Annotated[bool, typer.Option(help="Also time PyTorch, cuDNN and FlashInfer, where installed.")] = True,
+    peers: Peers = True,
 ) -> None:
     """Time attention on one GPU, or on the cores of one or more CPU ranks."""
-    names = [checks.choice("a case", name, CASES) for name in cases or []]
+    names = [checks.choice("a case", name, CASES | VARIANT_CASES) for name in cases or []]
     check_writable(output)
     with _on_ranks(ranks) as comm:
         with Engine(device=device, kernel=kernel, cache_size=BLOCK_BYTES) as engine:
             stats, on_cpus = engine.stats(), engine.device == "cpu"
+        if on_cpus and VARIANT_CASES.keys() & names:
+            raise InvalidRequest(f"these cases are for GPUs: {', '.join(VARIANT_CASES)}")
         if on_cpus:
             from .cpu_kernel import measure
         elif comm.size > 1:
             raise InvalidRequest("on GPUs this times one rank: use `bench combine` for several, or --device cpu")
         else:
+            from . import gpu_variants
             from .gpu_kernel import measure
         rows, setting = [], f"{_described(stats)}; kernel {kernel}"
-        for name in names or (["gqa-128k"] if on_cpus else CASES):
+        for name in names or (["gqa-128k"] if on_cpus else CASES | VARIANT_CASES):
             if comm.rank == 0:
                 err.print(f"timing {name}")
-            rows += measure(name, CASES[name], kernel, peers)
+            if name in CASES:
+                rows += measure(name, CASES[name], kernel, peers)
+            else:
+                rows += gpu_variants.measure(name, VARIANT_CASES[name], kernel)
             if comm.rank == 0:
                 save(rows, setting, output)  # a job that runs out of time keeps what it has measured
         if comm.rank == 0:
             report(rows, setting, output)
+
+
+@app.command()
+@reporting_errors
+def prefill(
+    cases: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(PREFILL_CASES)}.", show_default="all; 8k on CPUs")
+    ] = None,
+    output: Output = Path("prefill.tsv"),
+    device: flags.Device = "auto",
+    kernel: flags.Kernel = "auto",
+    peers: Peers = True,
+) -> None:
+    """Time causal prefill on one GPU or one CPU rank."""
+    from .prefill import Cpu, Gpu, measure
+
+    names = [checks.choice("a case", name, PREFILL_CASES) for name in cases or []]
+    check_writable(output)
+    if world().size > 1:
+        raise InvalidRequest("this times one rank: run it without mpirun")
+    with Engine(device=device, kernel=kernel, cache_size=BLOCK_BYTES) as engine:
+        setting, on_cpus = f"{_described(engine.stats())}; kernel {kernel}", engine.device == "cpu"
+    rows = []
+    for name in names or (["8k"] if on_cpus else PREFILL_CASES):
+        err.print(f"timing {name}")
+        rows += measure(name, PREFILL_CASES[name], Cpu() if on_cpus else Gpu(), kernel, peers)
+        save(rows, setting, output)
+    report(rows, setting, output)
 
 
 @app.command()

@@ -26,10 +26,10 @@ READ = struct.Struct("QqQ")
 
 def measure(name: str, case: Case, kernel: str, with_peers: bool) -> list[Row]:
     rng = cupy.random.default_rng(0)
-    q = _random(rng, case, len(case.lengths), case.q_tokens, case.q_heads)
-    k, v = (_random(rng, case, sum(case.lengths), case.kv_heads) for _ in "kv")
+    q = random_on_gpu(rng, case, len(case.lengths), case.q_tokens, case.q_heads)
+    k, v = (random_on_gpu(rng, case, sum(case.lengths), case.kv_heads) for _ in "kv")
     rows = _time_ours(name, case, kernel, q, k, v)
-    rows.append(Row(name, "plain read", _time_read(case)))
+    rows.append(Row(name, "plain read", time_read(case.cache_bytes, case.copies)))
     if with_peers and importlib.util.find_spec("torch"):
         from .gpu_peers import time_peers
 
@@ -38,7 +38,7 @@ def measure(name: str, case: Case, kernel: str, with_peers: bool) -> list[Row]:
     return rows
 
 
-def _random(rng: Any, case: Case, *shape: int) -> cupy.ndarray:
+def random_on_gpu(rng: Any, case: Case, *shape: int) -> cupy.ndarray:
     values = rng.standard_normal((*shape, case.dim), np.float32)
     if case.input_dtype == "bfloat16":  # the upper halves, since not every CuPy can cast to it
         return values.view(np.uint16)[..., 1::2].copy().view(NUMPY_DTYPES["bfloat16"])
@@ -93,10 +93,10 @@ def _attend_batch(seqs: list[Sequence], q: cupy.ndarray) -> cupy.ndarray:
     return seqs[0]._driver.step(works, DEFAULTS)[0]
 
 
-def _time_read(case: Case) -> float:
-    gpu, words = current_gpu(), case.cache_bytes // 4
+def time_read(cache_bytes: int, copies: int) -> float:
+    gpu, words = current_gpu(), cache_bytes // 4
     kernel = Kernel(gpu, Path(__file__).with_name("read.cu"), "read_only", {}, READ.size)
-    buffers = [cupy.random.default_rng(copy).random(words, np.float32) for copy in range(case.copies)]
+    buffers = [cupy.random.default_rng(copy).random(words, np.float32) for copy in range(copies)]
     sink = cupy.zeros(1, np.uint32)
 
     def time_with(blocks: int) -> float:
@@ -104,6 +104,6 @@ def _time_read(case: Case) -> float:
             READ.pack_into(kernel.parameters, 0, buffers[copy].data.ptr, words // 4, sink.data.ptr)
             kernel.launch(cupy.cuda.get_current_stream().ptr, (blocks, 1, 1), 512)
 
-        return time_in_graph(read, case.copies)
+        return time_in_graph(read, copies)
 
     return min(time_with(per_sm * gpu.multiprocessors) for per_sm in (2, 4, 8, 16))

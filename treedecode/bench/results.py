@@ -17,7 +17,7 @@ from ..combine.world import library_name
 from ..version import __version__
 
 OURS = "treedecode"
-COLUMNS = "case", "method", "microseconds", "ratio", "error"
+COLUMNS = "case", "method", "microseconds", "ratio", "error", "note"
 
 
 class Row(NamedTuple):
@@ -25,6 +25,7 @@ class Row(NamedTuple):
     method: str
     microseconds: float
     error: float | None = None  # relative L2, against float64
+    note: str = ""
 
 
 def median_microseconds(call: Callable[[], object], repeats: int) -> float:
@@ -56,8 +57,8 @@ def _lines(rows: list[Row]) -> list[list[str]]:
     """A ratio above 1 means that the method is slower than treedecode on the same case."""
     ours = {row.case: row.microseconds for row in rows if row.method == OURS}
     return [
-        [case, method, f"{time:.2f}", f"{time / ours[case]:.3f}", "" if error is None else f"{error:.1e}"]
-        for case, method, time, error in rows
+        [case, method, f"{time:.2f}", f"{time / ours[case]:.3f}", "" if error is None else f"{error:.1e}", note]
+        for case, method, time, error, note in rows
     ]
 
 

@@ -13,7 +13,7 @@ from .. import reference
 from ..api.sequence import Sequence
 from ..api.store import Store
 from ..engine.engine import Engine
-from ..kernels.cuda.variants import BATCH_CAPACITIES
+from ..kernels.cuda.variants import SMALL_BATCH
 from ..service.client import connect
 from ..service.spawn import spawn
 from .cases import Case, checked_error
@@ -51,7 +51,7 @@ def _prepared(store: Store, case: Case, seed: int) -> tuple[Sequence, list[Any],
 
 def _compile_batch_kernels(store: Store, seq: Sequence, step: list[Any]) -> None:
     q, k, v = step
-    for count in BATCH_CAPACITIES:
+    for count in (1, SMALL_BATCH, SMALL_BATCH + 1):
         forks = [seq.fork(0) for _ in range(count)]
         store.decode(forks, [q] * count, [k[:0]] * count, [v[:0]] * count)
         for fork in forks:

@@ -3,7 +3,7 @@
 from cupy.cuda import runtime
 
 from ..kernels import abi
-from ..kernels.cuda.combine import Finish
+from ..kernels.cuda.combine import MergeStates
 from ..kernels.cuda.launch import call_on_host
 from .host import HostTree
 from .peers import PeerMailboxes
@@ -16,7 +16,7 @@ class GpuTree:
     """A kernel writes states to `states_address`; then either method merges them with every other rank's."""
 
     def __init__(self, topology: Topology, host: HostTree) -> None:
-        self._host, self._one_node, self._finish = host, topology.nodes == 1, Finish()
+        self._host, self._one_node, self._finish = host, topology.nodes == 1, MergeStates()
         for address, size in host.regions:
             runtime.hostRegister(address, size, REGISTER_PORTABLE_AND_MAPPED)
         self.failure_address, self.outcome_address, self._slot, self._result = (

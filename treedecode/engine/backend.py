@@ -76,7 +76,7 @@ class Backend(abc.ABC):
     def take_option(self, what: str, array: Tensor) -> Tensor:
         return HostTensor(host_option(array), array.like)
 
-    def takes_whole(self, work: Work, options: Options) -> bool:
+    def takes_whole(self, work: Work, layout: Layout, options: Options) -> bool:
         return False
 
     def make_live(self, shards: list[Shard]) -> LiveShards:

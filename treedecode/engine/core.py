@@ -233,7 +233,8 @@ class Core:
             raise InvalidRequest("the upload was committed before all of its tokens had come, and has been dropped")
 
     def takes_whole(self, work: Work, options: Options) -> bool:
-        return not self.lost and self.backend.takes_whole(work, options)
+        record = self.catalog.records.get(work.sequence)
+        return record is not None and self.backend.takes_whole(work, record.geometry.layout, options)
 
     @operation
     def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:

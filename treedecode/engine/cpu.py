@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ..api.options import Options
-from ..api.sight import Sight
 from ..api.tensors import HOST_CODES, HostTensor, Tensor
 from ..cache.pool import Table
 from ..cache.shard import Shard
@@ -76,7 +75,7 @@ class CpuBackend(Backend):
         q, layout = placed[0].q, placed[1].layout
         found, by_row = np.zeros((*q.shape[:2], stop - start), np.float32), np.ascontiguousarray(lse.to_host())
         step, (work,) = self.step_fields(layout, q.shape[1], options), work_fields([placed], _describe)[0]
-        sight = self.sight_fields(options.sights[0] if options.sights else Sight())
+        sight = self.sight_fields(options.sight)
         kernels.weights(layout, step, work, sight, (found.ctypes.data, by_row.ctypes.data, start, stop), self.threads)
         return found
 

@@ -1,5 +1,6 @@
 """A rank that computes on a GPU."""
 
+import functools
 import logging
 from typing import Any
 
@@ -19,16 +20,20 @@ from ..combine.topology import Topology
 from ..errors import InvalidRequest, Unavailable
 from ..kernels import abi
 from ..kernels.cuda.attend import Attention
+from ..kernels.cuda.variants import uses_tensor_cores
+from ..kernels.cuda.weights import WeightsKernel
 from ..kernels.layout import Layout
 from ..settings import Settings
 from ..sizes import format_size
 from . import resources
 from .backend import Backend, LiveShards, Placed, finish_on_host, store_fields, work_fields
 from .cuda_memory import DeviceShards, DeviceTable, Staging
+from .cuda_prefill import Prefill, hooks_for
 from .cuda_streams import Streams
 
 log = logging.getLogger(__name__)
 DEFAULT_MEMORY_SHARE = 0.75
+MOST_DECODE_ROWS = 32  # per KV head; more go to the prefill kernels
 FLOAT32 = abi.NUMPY_DTYPES["float32"]
 
 
@@ -44,7 +49,9 @@ class CudaBackend(Backend):
         self.device = f"cuda:{self.index}"
         self.description = topology.together(self._open_device)
         self.streams, self._staging, self._table_memory = Streams(self.index), Staging(), cupy.cuda.MemoryPool()
-        self.attention = Attention(portable=settings.kernel == "portable")
+        self._portable = settings.kernel == "portable"
+        self.attention = Attention(self._portable)
+        self._weights_kernel = functools.cache(functools.partial(WeightsKernel, self.attention.gpu, self._portable))
         self._live: list[DeviceShards] = []  # never freed: a graph may outlive its sequence
         self._first_array: GpuTensor | None = None
 
@@ -52,6 +59,7 @@ class CudaBackend(Backend):
         self.combine_path = "none", "there is one rank"
         if self.gpu_tree:
             self.combine_path = choose_path(topology, self.gpu_tree, settings.combine)
+        self._prefill = Prefill(self, self.attention.gpu, self.gpu_tree)
 
         bus = cupy.cuda.Device().pci_bus_id
         sharers = topology.gather(bus, topology.host).count(bus)
@@ -128,6 +136,23 @@ class CudaBackend(Backend):
     def take_tokens(self, what: str, tokens: Tensor, dtype: str) -> Tensor:
         return tokens if self._is_in_place(what, tokens) else super().take_tokens(what, tokens, dtype)
 
+    def take_option(self, what: str, array: Tensor) -> Tensor:
+        if self._is_in_place(what, array):
+            return array
+        return self._staging.upload(super().take_option(what, array), self.streams.current)
+
+    def describe_option(self, array: Any) -> tuple[int, ...]:
+        return array.fields
+
+    def takes_whole(self, work: Work, layout: Layout, options: Options) -> bool:
+        on_gpu = work.q.on_gpu and (work.k is None or (work.k.on_gpu and work.v is not None and work.v.on_gpu))
+        staged = sum(sight.bytes for sight in options.sights if not all(a.on_gpu for a in sight[:3] if a))
+        return on_gpu and staged <= abi.ATTEND_SIGHT_BYTES and self._suits_prefill(work.q, layout)
+
+    def _suits_prefill(self, q: Tensor, layout: Layout) -> bool:
+        has_kernel = uses_tensor_cores(layout, self.attention.gpu, self._portable) and layout.head_dim <= abi.MAX_DIM
+        return has_kernel and q.shape[0] * q.shape[1] > MOST_DECODE_ROWS * layout.kv_heads
+
     def _is_in_place(self, what: str, tensor: Tensor) -> bool:
         if not isinstance(tensor, GpuTensor):
             if self.capturing:
@@ -175,12 +200,20 @@ class CudaBackend(Backend):
 
     def step(self, placed: list[Placed], options: Options, signature: int) -> tuple[Any, Any]:
         q, layout, stream, tree = placed[0][0].q, placed[0][1].layout, self.streams.current, self.gpu_tree
-        works, tokens = work_fields(placed, self._describe)
         q_heads = q.shape[1]
-        step = self.step_fields(layout, q_heads, options, signature, len(works))
         group = q_heads // layout.kv_heads
         head_rows = tuple([entry[0].q.shape[0] * group for entry in placed])
-        launch = stream, self.capturing, layout, step, works, group, head_rows
+        if (
+            head_rows[0] > MOST_DECODE_ROWS
+            and len(placed) == 1
+            and not self.capturing
+            and self._suits_prefill(q, layout)
+        ):
+            return self._prefill_step(placed[0], options, signature)
+        works, tokens = work_fields(placed, self._describe)
+        step = self.step_fields(layout, q_heads, options, signature, len(works))
+        sights = [self.sight_fields(sight) for sight in options.sights] if options.sights else []
+        launch = stream, self.capturing, layout, hooks_for(options), step, works, sights, group, head_rows
 
         if tree and not q.on_gpu:
             self.attention.attend(*launch, abi.NO_OUTPUT, tree.states_address)
@@ -190,9 +223,40 @@ class CudaBackend(Backend):
         self.attention.attend(*launch, output, tree.states_address if tree else 0)
         if tree:
             tree.finish_on_gpu(stream, tokens * q_heads, layout.state_width, output)
+        return self._like_queries(q, out, lse)
+
+    def _prefill_step(self, placed: Placed, options: Options, signature: int) -> tuple[Any, Any]:
+        (work, shard, length, _), stream = placed, self.streams.current
+        out, lse, output = self._results(work.q, shard.layout, work.q.shape[0], options.return_lse)
+        if work.k and work.v:
+            self.store(shard, length, work.k, work.v)
+        self._prefill.attend(stream, placed, self._staging.upload(work.q, stream), options, signature, output)
+        result = self._like_queries(work.q, out, lse)
+        self.tree.check()
+        return result
+
+    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
+        (work, shard, _, _), stream = placed, self.streams.current
+        (tokens, q_heads, _), layout, placement = work.q.shape, shard.layout, shard.placement
+        found, (address, *_) = self._staging.take((tokens, q_heads, stop - start), FLOAT32)
+        found[...] = 0
+        first, last = (placement.local_tokens(shard.rank, length) for length in (start, stop))
+        if first < last:
+            (fields,), _ = work_fields([placed], lambda q: self._staging.upload(q, stream).fields)
+            target = address, self._staging.upload(lse, stream).fields[0], start, stop
+            self._weights_kernel(layout, hooks_for(options)).launch(
+                stream,
+                (*self.step_fields(layout, q_heads, options), *fields, *self.sight_fields(options.sight), *target),
+                tokens * q_heads // layout.kv_heads,
+                range(first // abi.PAGE_TOKENS, placement.local_pages(shard.rank, stop)),
+            )
+            runtime.streamSynchronize(stream)
+        return found.copy()
+
+    def _like_queries(self, q: Tensor, out: Any, lse: Any) -> tuple[Any, Any]:
         if isinstance(q, GpuTensor):
             return (out if q.source is q.like else cast_like(q.like, out)), lse
-        runtime.streamSynchronize(stream)
+        runtime.streamSynchronize(self.streams.current)
         self._staging.used = 0
         return from_host(q.like, out.copy()), None if lse is None else from_host(q.like, lse.copy(), keep_dtype=True)
 
@@ -217,5 +281,6 @@ class CudaBackend(Backend):
             if self.gpu_tree:
                 self.gpu_tree.close()
         self.attention.close()
-        del self._pool, self.gpu_tree, self._live
+        self._prefill.close()
+        del self._staging, self._pool, self.gpu_tree, self._live
         self._table_memory.free_all_blocks()

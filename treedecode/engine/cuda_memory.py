@@ -9,7 +9,7 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from ..api.tensors import HOST_CODES
+from ..api.tensors import HOST_CODES, GpuTensor, Tensor
 from ..cache.pool import Table
 from ..cache.shard import Shard
 from ..kernels import abi
@@ -72,11 +72,13 @@ class DeviceShards:
 
 
 class Staging:
-    """Pinned host memory that kernels read and write in place, which for a step is faster than any copy."""
+    """Pinned host memory that kernels read and write in place, which for a step is faster than any copy.
+    What they read more than once goes on to the same place in a twin on the GPU."""
 
     def __init__(self) -> None:
         buffer = cupyx.empty_pinned(abi.STAGING_BYTES, np.uint8)
         self._slot = functools.lru_cache(maxsize=4096)(functools.partial(_slot, buffer))
+        self._twin = cupy.cuda.Memory(abi.STAGING_BYTES)
         self.used = 0  # set to 0 again once the stream has been waited for
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -88,6 +90,14 @@ class Staging:
         array, fields, self.used = self._slot(self.used, source.shape, source.dtype)
         array[...] = source
         return fields
+
+    def upload(self, tensor: Tensor, stream: int) -> GpuTensor:
+        if isinstance(tensor, GpuTensor):
+            return tensor
+        target = self._twin.ptr + self.used
+        source, *rest = self.put(tensor.array)
+        runtime.memcpyAsync(target, source, tensor.array.nbytes, runtime.memcpyHostToDevice, stream)
+        return GpuTensor(None, tensor.like, False, self._twin.device_id, tensor.shape, (target, *rest))
 
 
 def _slot(buffer: np.ndarray, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, Any, int]:

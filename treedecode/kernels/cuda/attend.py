@@ -10,9 +10,9 @@ from .. import abi
 from ..layout import Layout, divide_up
 from .compiler import SOURCES
 from .launch import Kernel, current_gpu
-from .variants import MOST_UNIT_FLOATS, Grid, Variant, choose_variant, layout_defines
+from .variants import MOST_UNIT_FLOATS, Grid, Hooks, Variant, choose_variant, defines
 
-HEAD, WORK = struct.Struct(abi.STEP + abi.TARGETS), struct.Struct(abi.WORK)
+HEAD, WORK, SIGHT = map(struct.Struct, (abi.STEP + abi.TARGETS, abi.WORK, abi.SIGHT))
 STORE = struct.Struct(abi.STEP + abi.WORK)
 STORE_WARPS = 8
 
@@ -30,48 +30,59 @@ class Scratch:
 
 class Attention:
     def __init__(self, portable: bool) -> None:
-        self._gpu, self._portable = current_gpu(), portable
+        self.gpu, self._portable = current_gpu(), portable
         self.start_early = True
         # Graphs have their own, so that a replay and an eager call on another stream cannot disturb each other.
-        self._scratch = [Scratch(self._gpu.multiprocessors) for _ in ("eager", "captured")]
-        self._attend_kernels: dict[tuple[Layout, Variant], Kernel] = {}
+        self._scratch = [Scratch(self.gpu.multiprocessors) for _ in ("eager", "captured")]
+        self._attend_kernels: dict[tuple[Layout, Hooks, Variant], Kernel] = {}
         self._store_kernels: dict[Layout, Kernel] = {}
         self._plan = functools.lru_cache(maxsize=1024)(self._make_plan)
 
-    def _make_plan(self, layout: Layout, head_rows: tuple[int, ...]) -> tuple[Kernel, Grid, int]:
-        gpu = self._gpu
-        variant, grid = choose_variant(layout, gpu, head_rows, self._portable)
-        if (layout, variant) not in self._attend_kernels:
-            sizes = HEAD.size + variant.max_batch * WORK.size, variant.shared_bytes(layout, gpu)
-            kernel = Kernel(gpu, SOURCES / "attend.cu", "attend", variant.defines(layout), *sizes)
-            self._attend_kernels[layout, variant] = kernel
-        return self._attend_kernels[layout, variant], grid, 32 * variant.warps
+    def _make_plan(self, layout: Layout, hooks: Hooks, head_rows: tuple[int, ...]) -> tuple[Kernel, Grid, int, int]:
+        """The kernel, its grid and threads, and where in its parameters the sights begin."""
+        variant, grid = choose_variant(layout, self.gpu, head_rows, self._portable, hooks)
+        key, sights_offset = (layout, hooks, variant), HEAD.size + variant.max_batch * WORK.size
+        if key not in self._attend_kernels:
+            self._attend_kernels[key] = Kernel(
+                self.gpu,
+                SOURCES / "attend.cu",
+                "attend",
+                defines(layout, hooks, **variant._asdict()),
+                sights_offset + variant.max_batch * SIGHT.size,
+                variant.shared_bytes(layout, self.gpu),
+            )
+        return self._attend_kernels[key], grid, 32 * variant.warps, sights_offset
 
     def attend(
         self,
         stream: int,
         captured: bool,
         layout: Layout,
+        hooks: Hooks,
         step: tuple[Any, ...],
         works: list[tuple[int, ...]],
+        sights: list[tuple[int, ...]],
         group: int,
         head_rows: tuple[int, ...],
         output: tuple[int, ...],
         states: int,
     ) -> None:
         """Writes state rows to the address `states` or, if that is 0, finished rows to `output`."""
-        kernel, grid, threads = self._plan(layout, head_rows)
+        kernel, grid, threads, sights_offset = self._plan(layout, hooks, head_rows)
         HEAD.pack_into(kernel.parameters, 0, *step, *output, states, *self._scratch[captured].fields, group, 1 / group)
         offset = HEAD.size
         for work in works:
             WORK.pack_into(kernel.parameters, offset, *work)
             offset += WORK.size
+        for sight in sights:
+            SIGHT.pack_into(kernel.parameters, sights_offset, *sight)
+            sights_offset += SIGHT.size
         kernel.launch(stream, grid, threads, self.start_early)
 
     def store(self, stream: int, layout: Layout, step: tuple[Any, ...], work: tuple[int, ...], tokens: int) -> None:
         """`tokens` is how many of the new ones fall on this rank."""
         if layout not in self._store_kernels:
-            kernel = Kernel(self._gpu, SOURCES / "store.cu", "store", layout_defines(layout), STORE.size)
+            kernel = Kernel(self.gpu, SOURCES / "store.cu", "store", defines(layout), STORE.size)
             self._store_kernels[layout] = kernel
         kernel = self._store_kernels[layout]
         STORE.pack_into(kernel.parameters, 0, *step, *work)

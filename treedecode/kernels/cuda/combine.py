@@ -7,16 +7,19 @@ from ..layout import divide_up
 from .compiler import SOURCES
 from .launch import Kernel, current_gpu
 
-HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ2i"), struct.Struct(abi.PEERS)
+HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ4i"), struct.Struct(abi.PEERS)
 THREADS = 256
 
 
-class Finish:
+class MergeStates:
     def __init__(self) -> None:
-        self._kernel = Kernel(current_gpu(), SOURCES / "combine.cu", "finish_states", {}, HEAD.size + PEERS.size)
+        self._kernel = Kernel(current_gpu(), SOURCES / "combine.cu", "merge_states", {}, HEAD.size + PEERS.size)
 
-    def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...]) -> None:
-        HEAD.pack_into(self._kernel.parameters, 0, *output, states, 0, rows, width)
+    def __call__(
+        self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], merged: int = 0, parts: int = 1
+    ) -> None:
+        """Writes state rows, each merged from `parts`, to `merged` or, if that is 0, finished rows to `output`."""
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, parts, 0)
         self._kernel.launch(stream, (divide_up(rows * width // 4, THREADS), 1, 1), THREADS)
 
 
@@ -33,6 +36,6 @@ class CombinePeers:
 
     def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], merged: int) -> None:
         """Writes merged state rows to the address `merged` or, if that is 0, finished rows to `output`."""
-        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width)
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, 1, 0)
         blocks = min(divide_up(rows * width // 4, THREADS), self._most_blocks)
         self._kernel.launch(stream, (blocks, 1, 1), THREADS, start_early=True)

@@ -28,7 +28,7 @@ def compile_source(source: Path, arch: int, defines: dict[str, int]) -> bytes:
     """A cubin for `sm_<arch>`."""
     text, headers = source.read_text(), _headers()
     options = [
-        f"-arch=sm_{arch}",
+        f"-arch=sm_{arch}{'a' if arch == 90 else ''}",  # with wgmma, which later GPUs lack
         "-std=c++17",
         "-default-device",
         "-lineinfo",

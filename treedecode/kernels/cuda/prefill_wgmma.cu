@@ -109,7 +109,7 @@ class Group {
       for (int i = fresh_tokens * LINE_BYTES / 16 + threadIdx.x - GROUP_THREADS; i < KEYS * LINE_BYTES / 16; i += 2 * GROUP_THREADS)
         ((uint4*)buffer_of(turn, true)[line])[i] = {};
     fence_shared_for_async();
-    asm volatile("bar.sync %0, 256;" ::"n"(CLEARING_BARRIER) : "memory");
+    asm volatile("bar.sync %0, 256;" ::"n"((int)CLEARING_BARRIER) : "memory");
   }
 
  public:
@@ -126,7 +126,7 @@ class Group {
       if (PINGPONG && index == 1) pass_tensor_cores();
 
       int turn = 0, fresh_tokens = pages.fresh_tokens;
-      for (; (pages = await_keys(turn + 1)).fresh_tokens; turn++, fresh_tokens = pages.fresh_tokens) {
+      for (pages = await_keys(1); pages.fresh_tokens; turn++) {
         value_ring.await_filled(turn);
         if (PINGPONG) await_tensor_cores();
         queue_scores(turn + 1);
@@ -135,9 +135,16 @@ class Group {
         await_products<1>(scores);
         key_ring.release(turn + 1);
         rows.soften(scores, pages.positions, pages.plain, nullptr);
+        fresh_tokens = pages.fresh_tokens;
+#ifndef LATE_KEYS
+        pages = await_keys(turn + 2);  // its loop also keeps the assembler from moving the next wait above the softmax
+#endif
         await_products<0>(rows.numerator);
         value_ring.release(turn);
         rows.prepare(scores, weights);
+#ifdef LATE_KEYS
+        pages = await_keys(turn + 2);
+#endif
       }
       if (PINGPONG && index == 0) await_tensor_cores();  // takes the other group's last pass
       value_ring.await_filled(turn);

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from ..abi import DTYPE_CODES, STEP_SEQUENCES
+from ..abi import DTYPE_CODES, MAX_DIM, STEP_SEQUENCES, STEP_SIGHTS
 from ..layout import Layout, divide_up
 
-BATCH_CAPACITIES = (1, 16, STEP_SEQUENCES)  # a launch copies all of its parameters, used or not
-MOST_UNIT_FLOATS = 16 * 132  # of the widest variant's states
+SMALL_BATCH = 16  # has a kernel of its own, because a launch copies all of its parameters, used or not
+MOST_UNIT_FLOATS = 8 * 516  # of the widest variant's states
+STATIC_SHARED_BYTES = 20 << 10  # the schedule and the queries, at most
 # Per SM. Less leaves memory idle; with more, some SMs get ahead of the others and the last one ends later.
 SINGLE_BYTES_IN_FLIGHT, BATCH_BYTES_IN_FLIGHT = 64 << 10, 48 << 10
 Grid = tuple[int, int, int]
@@ -18,6 +19,25 @@ class Gpu(NamedTuple):
     shared_bytes: int
 
 
+class Hooks(NamedTuple):
+    """The attention variants that a kernel is compiled for."""
+
+    window: bool = False
+    softcap: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    mask: bool = False
+    depths: bool = False
+    blocks: bool = False
+
+    @property
+    def has_sights(self) -> bool:
+        return self.mask or self.depths or self.blocks
+
+
+NO_HOOKS = Hooks()
+
+
 class Variant(NamedTuple):
     tensor_cores: bool
     copy_engine: bool
@@ -25,9 +45,6 @@ class Variant(NamedTuple):
     warps: int
     max_batch: int
     splits_at_once: int  # partial states that the last merge has in flight
-
-    def defines(self, layout: Layout) -> dict[str, int]:
-        return layout_defines(layout) | {name.upper(): int(value) for name, value in self._asdict().items()}
 
     def shared_bytes(self, layout: Layout, gpu: Gpu) -> int:
         states = 4 * self.warps * self.rows * layout.state_width
@@ -37,23 +54,37 @@ class Variant(NamedTuple):
         return max(states + self.warps * layout.tile_bytes, gpu.shared_bytes // 2)
 
 
-def layout_defines(layout: Layout) -> dict[str, int]:
-    return {"DTYPE": DTYPE_CODES[layout.dtype], "KEY_DIM": layout.stored_dims[0], "VALUE_DIM": layout.stored_dims[1]}
+def defines(layout: Layout, hooks: Hooks = NO_HOOKS, **shape: int) -> dict[str, int]:
+    key_dim, value_dim = layout.stored_dims
+    cache = {"dtype": DTYPE_CODES[layout.dtype], "key_dim": key_dim, "value_dim": value_dim}
+    values = cache | {"values_in_keys": layout.values_in_keys} | hooks._asdict() | shape
+    return {name.upper(): int(value) for name, value in values.items()}
 
 
-def choose_variant(layout: Layout, gpu: Gpu, head_rows: tuple[int, ...], portable: bool) -> tuple[Variant, Grid]:
+def uses_tensor_cores(layout: Layout, gpu: Gpu, portable: bool) -> bool:
+    return not portable and gpu.arch >= 80 and layout.dtype != "float32" and min(layout.stored_dims) >= 32
+
+
+def choose_variant(
+    layout: Layout, gpu: Gpu, head_rows: tuple[int, ...], portable: bool, hooks: Hooks = NO_HOOKS
+) -> tuple[Variant, Grid]:
     """`head_rows` holds each sequence's query rows per KV head."""
-    tensor_cores = not portable and gpu.arch >= 80 and layout.dtype != "float32" and min(layout.stored_dims) >= 32
+    tensor_cores = uses_tensor_cores(layout, gpu, portable)
     copy_engine = tensor_cores and gpu.arch >= 90
     rows = _rows(layout, max(head_rows), tensor_cores)
     grid = _single_grid(gpu, divide_up(head_rows[0], rows), layout.kv_heads) if len(head_rows) == 1 else None
-    max_batch = 1 if grid else next(capacity for capacity in BATCH_CAPACITIES[1:] if capacity >= len(head_rows))
+    large_batch = STEP_SIGHTS if hooks.has_sights else STEP_SEQUENCES
+    max_batch = 1 if grid else SMALL_BATCH if len(head_rows) <= SMALL_BATCH else large_batch
 
     large_states = rows * layout.state_width > 1100  # 16 warps' would not fit Ada's shared memory
-    warps = 8 if tensor_cores and (large_states or _needs_many_registers(layout, rows)) else 16
+    wide = layout.head_dim > MAX_DIM
+    warps = 8 if wide or (tensor_cores and (large_states or _needs_many_registers(layout, rows))) else 16
     if copy_engine:
         in_flight = SINGLE_BYTES_IN_FLIGHT if grid or rows == 16 else BATCH_BYTES_IN_FLIGHT
         warps = min(max(in_flight // layout.tile_bytes, 6), warps, 14)
+    if wide:
+        warp_bytes = 4 * rows * layout.state_width + copy_engine * layout.tile_bytes
+        warps = min(warps, (gpu.shared_bytes - STATIC_SHARED_BYTES) // warp_bytes)
     splits_at_once = 33 if grid and grid[0] > 16 and warps <= 8 else 16
     variant = Variant(tensor_cores, copy_engine, rows, warps, max_batch, splits_at_once)
     return variant, grid or (gpu.multiprocessors, 1, 1)

@@ -1,0 +1,68 @@
+"""`bench kernel` for the attention variants: what each costs beside plain decode."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from .. import reference
+from ..api.sequence import Sequence
+from ..engine.engine import Engine
+from .cases import CASES, Case, checked_error
+from .gpu_kernel import random_on_gpu, time_read
+from .graphs import time_in_graph
+from .results import OURS, Row
+
+WINDOW, LATENT_VALUE_DIM = 4096, 512
+
+
+def measure(name: str, case: Case, kernel: str) -> list[Row]:
+    rng = cupy.random.default_rng(0)
+    q = random_on_gpu(rng, case, 1, case.q_heads)
+    k, v = (random_on_gpu(rng, case, case.lengths[0], case.kv_heads) for _ in "kv")
+    with Engine(device="cuda", kernel=kernel, cache_size=int(1.2 * case.copies * case.cache_bytes)) as engine:
+        timings = {"variants": _score_variants, "window": _window, "latent": _latent}[name.partition("-")[0]]
+        rows = [Row(name, *timing) for timing in timings(engine, case, q, k, v)]
+    cupy.get_default_memory_pool().free_all_blocks()
+    return rows
+
+
+def _filled(engine: Engine, case: Case, k: Any, v: Any, **keywords: Any) -> list[Sequence]:
+    seqs = [engine.create(**case.geometry, **keywords) for _ in range(case.copies)]
+    for seq in seqs:
+        seq.append(k, v)
+    return seqs
+
+
+def _timed(method: str, seqs: list[Sequence], q: Any, k: Any, v: Any, **options: Any) -> tuple[str, float, float]:
+    """Checks the first KV head of the first sequence, whose visible tokens are `k` and `v`."""
+    group = q.shape[1] // k.shape[1]
+    on_gpu = {name: cupy.asarray(value) if np.ndim(value) else value for name, value in options.items()}
+    expected = reference.attention(q.get()[:, :group], *(_first_head(x) for x in (k, v)), **options)[0]
+    error = checked_error(method, seqs[0].attend(q, **on_gpu).get()[:, :group], expected, seqs[0].dtype)
+    return method, time_in_graph(lambda copy: seqs[copy].attend(q, **on_gpu), len(seqs)), error
+
+
+def _first_head(array: cupy.ndarray) -> np.ndarray:
+    return array.view(np.uint16)[:, :1].get().view(array.dtype)
+
+
+def _score_variants(engine: Engine, case: Case, q: Any, k: Any, v: Any) -> list[tuple[Any, ...]]:
+    seqs, by_head = _filled(engine, case, k, v), np.linspace(1e-4, 1e-2, case.q_heads, dtype=np.float32)
+    variants = {"softcap": 50.0, "alibi": by_head, "sinks": by_head}
+    timings = [_timed(f"{OURS}, {name}", seqs, q, k, v, **{name: value}) for name, value in variants.items()]
+    return [_timed(OURS, seqs, q, k, v), *timings]
+
+
+def _window(engine: Engine, case: Case, q: Any, k: Any, v: Any) -> list[tuple[Any, ...]]:
+    """The first row is a plain cache of the window's size."""
+    short, long, visible = CASES["gqa-4k"], engine.create(**case.geometry), (k[-WINDOW:], v[-WINDOW:])
+    long.append(k, v)
+    forks = [long.fork(len(k) - copy * WINDOW) for copy in range(short.copies)]  # no two windows overlap
+    plain = _timed(OURS, _filled(engine, short, *visible), q, *visible)
+    return [(*plain, "a plain 4K cache"), _timed(f"{OURS}, 4K window", forks, q, *visible, window=WINDOW)]
+
+
+def _latent(engine: Engine, case: Case, q: Any, k: Any, v: Any) -> list[tuple[Any, ...]]:
+    seqs = _filled(engine, case, k, None, value_dim=LATENT_VALUE_DIM, values_in_keys=True)
+    return [_timed(OURS, seqs, q, k, k[..., :LATENT_VALUE_DIM]), ("plain read", time_read(k.nbytes, case.copies))]

@@ -1,0 +1,179 @@
+"""`bench prefill`: causal attention of many queries on one rank, beside PyTorch's kernels on the same device."""
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import reference
+from ..api.sequence import Sequence
+from ..api.tensors import from_host
+from ..engine.engine import Engine
+from ..patterns import bigbird_blocks
+from ..sizes import format_size
+from .cases import Case, checked_error
+from .internals import backend_of
+from .results import OURS, Row
+
+ROUNDS, ROUND_SECONDS = 3, 0.1
+
+
+class Cpu:
+    """Its cases run in float32, which is PyTorch's fast type on most processors."""
+
+    name, peers = "cpu", {"PyTorch": "FLASH_ATTENTION"}
+
+    def adapt(self, case: Case) -> Case:
+        return case._replace(dtype="float32") if case.dtype == "bfloat16" else case
+
+    def random(self, case: Case, seed: int, *shape: int) -> Any:
+        return case.random(np.random.default_rng(seed), *shape)
+
+    def put(self, array: np.ndarray) -> Any:
+        return array
+
+    def get(self, array: Any) -> np.ndarray:
+        return array
+
+    def wait(self) -> None:
+        return
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def to_torch(self, torch: Any, array: Any) -> Any:
+        return from_host(torch.empty(0, dtype=getattr(torch, array.dtype.name)), array)
+
+
+class Gpu(Cpu):
+    name, peers = "cuda", {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
+
+    def __init__(self) -> None:
+        self._cupy = importlib.import_module("cupy")
+
+    def adapt(self, case: Case) -> Case:
+        return case
+
+    def random(self, case: Case, seed: int, *shape: int) -> Any:
+        from .gpu_kernel import random_on_gpu
+
+        return random_on_gpu(self._cupy.random.default_rng(seed), case, *shape)
+
+    def put(self, array: np.ndarray) -> Any:
+        return self._cupy.asarray(array)
+
+    def get(self, array: Any) -> np.ndarray:
+        return array.view(np.uint16).get().view(array.dtype)
+
+    def wait(self) -> None:
+        self._cupy.cuda.runtime.deviceSynchronize()
+
+    def free_bytes(self) -> int | None:
+        """With whatever CuPy's pool does not lend out."""
+        self._cupy.get_default_memory_pool().free_all_blocks()
+        return self._cupy.cuda.runtime.memGetInfo()[0]
+
+    def to_torch(self, torch: Any, array: Any) -> Any:
+        return torch.from_dlpack(array.view(np.int16)).view(getattr(torch, array.dtype.name))
+
+
+def measure(name: str, case: Case, device: Cpu, kernel: str, with_peers: bool) -> list[Row]:
+    case, length = device.adapt(case), case.lengths[0]
+    q = device.random(case, 0, case.q_tokens, case.q_heads)
+    k, v = (device.random(case, seed, length, case.kv_heads) for seed in (1, 2))
+    flops = 4 * case.q_heads * case.dim * case.q_tokens * (length - case.q_tokens / 2)
+
+    def row(method: str, call: Callable[[], Any], error: float, note: str = "") -> Row:
+        microseconds = _microseconds(call, device)
+        return Row(name, method, microseconds, error, f"{flops / microseconds / 1e6:.3g} TFLOP/s{note}")
+
+    free, cache_bytes, cached = device.free_bytes(), int(1.1 * case.cache_bytes), length - case.q_tokens
+    with Engine(device=device.name, kernel=kernel, cache_size=cache_bytes) as engine:
+        seq = engine.create(**case.geometry)
+        seq.append(k[:cached], v[:cached])
+        out = seq.decode(q, k[cached:], v[cached:])
+        taken = (
+            free and f"; workspace {format_size(max(free - (device.free_bytes() or 0) - cache_bytes - out.nbytes, 0))}"
+        )
+        sample = Sample(case, device, seq, q, k, v)
+        rows = [row(OURS, lambda: seq.attend(q), sample.error(OURS, out), taken or "")]
+        if name == "32k":
+            size, visible = bigbird_blocks(length)
+            blocks = size, device.put(visible)
+            error = sample.error("BigBird", seq.attend(q, blocks=blocks), size, visible)
+            rows.append(row(f"{OURS}, BigBird", lambda: seq.attend(q, blocks=blocks), error)._replace(note=""))
+        threads = getattr(backend_of(engine), "threads", 1)
+    if with_peers and case.dtype == case.input_dtype and importlib.util.find_spec("torch"):
+        for method, backend in device.peers.items():
+            forms = _pytorch_forms(device, backend, threads, q, k, v)
+            timed = [row(method, call, sample.last_error(method, call()[0, :, -1].float().cpu())) for call in forms]
+            rows += sorted(timed, key=lambda found: found.microseconds)[:1]
+    return rows
+
+
+class Sample:
+    """Checks a few queries of the last KV head against float64."""
+
+    def __init__(self, case: Case, device: Cpu, seq: Sequence, q: Any, k: Any, v: Any) -> None:
+        self._case, self._device, self._q, self._heads = case, device, q, slice(-case.q_heads // case.kv_heads, None)
+        lossy = case.dtype != case.input_dtype
+        self._k, self._v = (x[:, -1:] for x in seq.read()) if lossy else (device.get(x[:, -1:]) for x in (k, v))
+
+    def _expected(self, token: int, **options: Any) -> np.ndarray:
+        q, stop = self._device.get(self._q[token : token + 1, self._heads]), len(self._k) - len(self._q) + token + 1
+        return reference.attention(q, self._k[:stop], self._v[:stop], **options)[0][0]
+
+    def error(self, method: str, out: Any, size: int = 0, visible: Any = None) -> float:
+        errors = []
+        for token in (0, len(out) // 3, len(out) - 1):
+            blocks = (size, visible[token // size, None, : token // size + 1]) if size else None
+            found, expected = self._device.get(out[token, self._heads]), self._expected(token, blocks=blocks)
+            errors.append(checked_error(method, found, expected, self._case.dtype))
+        return max(errors)
+
+    def last_error(self, method: str, last: Any) -> float:
+        return checked_error(method, last[self._heads], self._expected(len(self._q) - 1), self._case.dtype)
+
+
+def _pytorch_forms(device: Cpu, backend: str, threads: int, *arrays: Any) -> list[Callable[[], Any]]:
+    """Token-major and head-major. After cached tokens they get no mask: their causal one would start at the wrong key,
+    and an explicit one would slow them by more than the few further products do."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    if device.name == "cuda" and not torch.cuda.is_available():
+        return []
+    torch.set_num_threads(threads)
+
+    def form(layout: Any) -> Callable[[], Any]:
+        q, k, v = (device.to_torch(torch, x).transpose(0, 1)[None].clone(memory_format=layout) for x in arrays)
+        square = q.shape[2] == k.shape[2]
+        attend = torch.nn.functional.scaled_dot_product_attention
+
+        def call() -> Any:
+            with sdpa_kernel(getattr(SDPBackend, backend)):
+                return attend(q, k, v, is_causal=square, enable_gqa=True)
+
+        return call
+
+    return [form(torch.preserve_format), form(torch.contiguous_format)]
+
+
+def _microseconds(call: Callable[[], Any], device: Cpu) -> float:
+    """The median over rounds of back-to-back calls. A call of more than half a second is timed once."""
+
+    def seconds(calls: int) -> float:
+        device.wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        device.wait()
+        return (time.perf_counter() - start) / calls
+
+    once = seconds(1)
+    return 1e6 * (
+        once if once > 0.5 else statistics.median(seconds(int(ROUND_SECONDS / once) + 1) for _ in range(ROUNDS))
+    )

@@ -1,0 +1,109 @@
+"""A GPU rank's attention for many query rows: one launch if it is alone, else slices whose merges run alongside."""
+
+import functools
+
+import cupy
+from cupy.cuda import runtime
+
+from ..api.options import Options
+from ..api.tensors import GpuTensor
+from ..combine.gpu import GpuTree
+from ..kernels import abi
+from ..kernels.cuda.combine import MergeStates
+from ..kernels.cuda.prefill import PrefillKernel, choose_splits
+from ..kernels.cuda.variants import NO_HOOKS, Gpu, Hooks
+from ..kernels.layout import divide_up
+from .backend import Backend, Placed
+
+SCRATCH_BYTES = 24 << 20  # for the states of one slice's splits
+ITEM_BYTES = {code: abi.NUMPY_DTYPES[name].itemsize for name, code in abi.DTYPE_CODES.items() if "float" in name}
+
+
+def hooks_for(options: Options) -> Hooks:
+    if not (options.window or options.softcap or options.has_arrays):
+        return NO_HOOKS
+    sights = [any(sight[field] for sight in options.sights) for field in range(3)]
+    return Hooks(*map(bool, (options.window, options.softcap, options.alibi, options.sinks, *sights)))
+
+
+class Scratch:
+    """A slice's states, between the kernel that computes them and the one that takes them away."""
+
+    def __init__(self) -> None:
+        self.memory = cupy.cuda.Memory(SCRATCH_BYTES)
+        self.written, self.read = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
+
+
+class Prefill:
+    def __init__(self, backend: Backend, gpu: Gpu, tree: GpuTree | None) -> None:
+        self._backend, self._gpu, self._tree = backend, gpu, tree
+        self._scratch = [Scratch() for _ in range(2 if tree else 1)]
+        self._merging = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        self._merged = cupy.cuda.Event(disable_timing=True)
+        self._merge = functools.cache(MergeStates)
+        self._kernel = functools.cache(functools.partial(PrefillKernel, gpu))
+
+    def attend(
+        self, stream: int, placed: Placed, queries: GpuTensor, options: Options, signature: int, output: tuple[int, ...]
+    ) -> None:
+        """The work's new tokens have been stored, and `queries` are its own. `output` is an `Output` of abi.h."""
+        work, shard, length, _ = placed
+        length += work.k.shape[0] if work.k else 0
+        (tokens, q_heads, _), layout, backend = queries.shape, shard.layout, self._backend
+        group, width = q_heads // layout.kv_heads, layout.state_width
+        pool = backend.pool_address, backend.capacity * abi.BLOCK_BYTES
+        kernel = self._kernel(layout, hooks_for(options), *pool)
+        step = backend.step_fields(layout, q_heads, options, signature)
+        seen_tokens = min(length, tokens + (options.window or length))
+        pages = divide_up(seen_tokens, abi.PAGE_TOKENS * backend.topology.size)
+
+        def splits_for(count: int) -> int:
+            most = SCRATCH_BYTES // (4 * count * q_heads * width)
+            return choose_splits(self._gpu, count * group, layout.kv_heads, pages, most)
+
+        def compute(part: range, splits: int, states: int) -> None:
+            q = queries.tokens(part.start, part.stop)
+            counts = len(part), 0, (work.later or 0) + tokens - part.stop, 0
+            sight = backend.sight_fields(options.sight.tokens(part.start, part.stop))
+            fields = *step, *shard.fields(length), 0, *q.fields, *abi.NO_ARRAY * 2, *counts, *sight
+            kernel.launch(stream, fields, len(part), group, splits, output, states)
+
+        if not self._tree:
+            splits, states = splits_for(tokens), self._scratch[0].memory.ptr
+            direct = splits == 1 and work.q.on_gpu  # the kernel's own narrow stores would be slow across PCIe
+            compute(range(tokens), splits, 0 if direct else states)
+            if not direct:
+                self._merge()(stream, states, tokens * q_heads, width, output, parts=splits)
+            return
+
+        size = abi.STEP_STATE_BYTES // (4 * q_heads * width)
+        parts = [range(tokens)[start : start + size] for start in range(0, tokens, size)]
+        splits = splits_for(len(parts[0]))
+        # Between nodes a merge holds up the host, so the next slice is queued first.
+        for index in range(len(parts) + 1):
+            if index < len(parts):
+                scratch = self._scratch[index % 2]
+                runtime.streamWaitEvent(stream, scratch.read.ptr)
+                compute(parts[index], splits, scratch.memory.ptr)
+                runtime.eventRecord(scratch.written.ptr, stream)
+            if index:
+                part = parts[index - 1]
+                rows = _from_row(output, part.start * q_heads)
+                self._combine(self._scratch[(index - 1) % 2], splits, len(part) * q_heads, width, rows)
+        runtime.streamWaitEvent(stream, self._merging.record(self._merged).ptr)
+
+    def _combine(self, scratch: Scratch, splits: int, rows: int, width: int, output: tuple[int, ...]) -> None:
+        assert self._tree
+        self._merging.wait_event(scratch.written)
+        self._merge()(self._merging.ptr, scratch.memory.ptr, rows, width, output, self._tree.states_address, splits)
+        self._merging.record(scratch.read)
+        self._tree.finish_on_gpu(self._merging.ptr, rows, width, output)
+
+    def close(self) -> None:
+        self._scratch.clear()
+        del self._backend, self._tree
+
+
+def _from_row(output: tuple[int, ...], row: int) -> tuple[int, ...]:
+    address, lse, dtype, value_dim = output
+    return address + row * value_dim * ITEM_BYTES[dtype], lse and lse + 4 * row, dtype, value_dim
