@@ -13,6 +13,7 @@ from .launch import Kernel, check, driver
 from .variants import Gpu, Hooks, defines
 
 BLOCK_ROWS = 128
+WGMMA_STAGES = 3
 BLOCK_COST_PAGES = 8  # starting and ending a thread block takes as long as this many pages
 TENSOR_MAP_BYTES = 128
 PARAMETERS = struct.Struct(f"{TENSOR_MAP_BYTES}s" + abi.STEP + abi.WORK + abi.SIGHT + abi.OUTPUT + "Q2i32x")
@@ -28,17 +29,10 @@ class PrefillVariant(NamedTuple):
 def choose_prefill(layout: Layout, gpu: Gpu) -> PrefillVariant:
     key_dim, value_dim = layout.stored_dims
     if gpu.arch == 90 and key_dim == value_dim in (64, 128) and not (layout.quantized or layout.values_in_keys):
-        return wgmma_variant(layout, stages=2, pingpong=True)
-    return mma_variant(layout, keys_per_step=64 if key_dim + value_dim <= 320 else 32)
-
-
-def wgmma_variant(layout: Layout, stages: int, pingpong: bool) -> PrefillVariant:
-    stage_bytes = 2 * abi.PAGE_TILES * layout.tile_bytes
-    return PrefillVariant("prefill_wgmma.cu", {"stages": stages, "pingpong": pingpong}, 384, stages * stage_bytes)
-
-
-def mma_variant(layout: Layout, keys_per_step: int) -> PrefillVariant:
-    stage_bytes = keys_per_step * (2 * (sum(layout.stored_dims) + 16) + 4)
+        stage_bytes = 2 * abi.PAGE_TILES * layout.tile_bytes
+        return PrefillVariant("prefill_wgmma.cu", {"stages": WGMMA_STAGES}, 384, WGMMA_STAGES * stage_bytes)
+    keys_per_step = 64 if key_dim + value_dim <= 320 else 32
+    stage_bytes = keys_per_step * (2 * (key_dim + value_dim + 16) + 4)
     return PrefillVariant("prefill_mma.cu", {"keys_per_step": keys_per_step}, 256, 2 * stage_bytes)
 
 

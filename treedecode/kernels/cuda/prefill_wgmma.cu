@@ -123,30 +123,25 @@ class Group {
       key_ring.release(0);
       rows.soften(scores, pages.positions, pages.plain, nullptr);
       rows.prepare(scores, weights);
-      if (PINGPONG && index == 1) pass_tensor_cores();
+      if (index == 1) pass_tensor_cores();
 
       int turn = 0, fresh_tokens = pages.fresh_tokens;
       for (pages = await_keys(1); pages.fresh_tokens; turn++) {
         value_ring.await_filled(turn);
-        if (PINGPONG) await_tensor_cores();
+        await_tensor_cores();
         queue_scores(turn + 1);
         queue_values(turn);
-        if (PINGPONG) pass_tensor_cores();
+        pass_tensor_cores();
         await_products<1>(scores);
         key_ring.release(turn + 1);
         rows.soften(scores, pages.positions, pages.plain, nullptr);
         fresh_tokens = pages.fresh_tokens;
-#ifndef LATE_KEYS
         pages = await_keys(turn + 2);  // its loop also keeps the assembler from moving the next wait above the softmax
-#endif
         await_products<0>(rows.numerator);
         value_ring.release(turn);
         rows.prepare(scores, weights);
-#ifdef LATE_KEYS
-        pages = await_keys(turn + 2);
-#endif
       }
-      if (PINGPONG && index == 0) await_tensor_cores();  // takes the other group's last pass
+      if (index == 0) await_tensor_cores();  // takes the other group's last pass
       value_ring.await_filled(turn);
       if (fresh_tokens < KEYS) clear_stale_values(turn, fresh_tokens);
       queue_values(turn);
