@@ -1,4 +1,4 @@
-// Which keys a query sees, and what is added to its scores: every attention variant, in code that compiles as C and CUDA.
+// Which keys a query sees, and what is added to its scores: every attention variant. Compiles as C and as CUDA.
 //
 // Positions here count back from the sequence's end. Its last token is at -1, and slots from 0 on hold stale bytes.
 #pragma once
@@ -56,7 +56,8 @@ SHARED_CODE int token_position(Scene scene, int token) {
 SHARED_CODE int place_of(Scene scene, int position) {
   const Vector* depths = &scene.sight->depths;
   if (!USES(DEPTHS, depths->data && position >= -call_tokens(scene) && position < 0)) return position;
-  int tokens = call_tokens(scene), depth = *(const int*)(depths->data + (long long)(tokens + position) * depths->stride);
+  int tokens = call_tokens(scene);
+  int depth = *(const int*)(depths->data + (long long)(tokens + position) * depths->stride);
   return larger(smaller(depth, tokens - 1), 0) - tokens;
 }
 
@@ -117,11 +118,13 @@ SHARED_CODE float biased(Scene scene, const Row* row, int position, float score)
   if (position >= row->below) return minus_infinity();
   int place = place_of(scene, position);
   if (USES(WINDOW, scene.step->window) && place <= row->place - scene.step->window) return minus_infinity();
-  if (USES(BLOCKS, sight->blocks.data) && !block_is_seen(scene, query_block(scene, row->token), key_block(scene, position)))
+  if (USES(BLOCKS, sight->blocks.data) &&
+      !block_is_seen(scene, query_block(scene, row->token), key_block(scene, position)))
     return minus_infinity();
   if (USES(ALIBI, scene.step->alibi.data)) score += alibi_bias(row, place);
   if (!USES(MASK, sight->mask.data && position >= -sight->mask_keys)) return score;
-  const char* entry = row_of(&sight->mask, row->token, row->head) + (sight->mask_keys + position) * sight->mask.dim_stride;
+  const char* entry =
+      row_of(&sight->mask, row->token, row->head) + (sight->mask_keys + position) * sight->mask.dim_stride;
   if (sight->mask.dtype == BOOL) return *entry ? score : minus_infinity();
   return score + load_number(entry, sight->mask.dtype);
 }

@@ -39,13 +39,16 @@ typedef struct {
 } Unit;
 
 static int divide_up(long long a, long long b) { return (a + b - 1) / b; }
-static int head_rows(const Step* step, const Work* work) { return work->query_tokens * (step->q_heads / step->kv_heads); }
+static int head_rows(const Step* step, const Work* work) {
+  return work->query_tokens * (step->q_heads / step->kv_heads);
+}
 
 void td_load_query(const Task* task, const Row* row, float* target, int stride) {
   const Array* q = &task->scene.work->q;
   const char* query = row_of(q, row->token, row->head);
   int dim = 0;
-  for (; dim < task->scene.step->head_dim; dim++) target[dim * stride] = load_number(query + dim * q->dim_stride, q->dtype);
+  for (; dim < task->scene.step->head_dim; dim++)
+    target[dim * stride] = load_number(query + dim * q->dim_stride, q->dtype);
   for (; dim < task->layout->key_dim; dim++) target[dim * stride] = 0;
 }
 
@@ -72,7 +75,8 @@ static long long plan_units(const Step* step, const Layout* layout, const Work* 
 }
 
 // `workspace` begins with room for the states of one run.
-static void run_job(const Unit* unit, int split, int instruction_set, float* workspace, long run_floats, float* states) {
+static void run_job(const Unit* unit, int split, int instruction_set, float* workspace, long run_floats,
+                    float* states) {
   const Task* task = &unit->task;
   AttendTiles* attend_tiles = loop_for(instruction_set, task->rows > DECODE_ROWS);
   long long pages = divide_up(unit->stop_tile - unit->first_tile, PAGE_TILES);

@@ -78,7 +78,8 @@ INLINE void weigh_values(const char* values, const float* weights, int tokens, i
     }
   }
   UNROLL for (int row = 0; row < ROW_GROUP; row++)
-    UNROLL for (int i = 0; i < vectors; i++) *(Floats*)&running->numerator[row * dims + dim + i * LANES] += sums[row][i];
+    UNROLL for (int i = 0; i < vectors; i++)
+      *(Floats*)&running->numerator[row * dims + dim + i * LANES] += sums[row][i];
 }
 
 // `scales` has a key's and a value's factor for each token, in turn.

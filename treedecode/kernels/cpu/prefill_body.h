@@ -53,7 +53,8 @@ INLINE void widen_page(const Task* task, int first_tile, int tokens, int dtype, 
   }
 }
 
-static TARGET void shape_scores(const Task* task, const Panel* panel, int position, int tokens, int seen, Line* scores) {
+static TARGET void shape_scores(const Task* task, const Panel* panel, int position, int tokens, int seen,
+                                Line* scores) {
   const Step* step = task->scene.step;
   for (int token = 0; token < tokens; token++) {
     if (step->softcap)

@@ -4,10 +4,12 @@
 static void widen_key(const Layout* layout, const char* tile, int token, float* key) {
   const char* items = tile + token * layout->key_dim * layout->item_bytes;
   float scale = layout->item_bytes == 1 ? ((const float*)(tile + layout->scales_offset))[2 * token] : 1;
-  FOR_DTYPE(layout->dtype, for (int dim = 0; dim < layout->key_dim; dim++) key[dim] = scale * load_item(items, dim, DTYPE));
+  FOR_DTYPE(layout->dtype,
+            for (int dim = 0; dim < layout->key_dim; dim++) key[dim] = scale * load_item(items, dim, DTYPE));
 }
 
-static float weight_of(const Task* task, const Row* row, int position, const float* query, const float* key, float lse) {
+static float weight_of(const Task* task, const Row* row, int position, const float* query, const float* key,
+                       float lse) {
   const Step* step = task->scene.step;
   float score = 0;
 #pragma omp simd reduction(+ : score)

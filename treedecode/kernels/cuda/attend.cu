@@ -75,7 +75,8 @@ DEVICE int skip_hidden_blocks(Scene scene, const Reach& reach, const Shard& shar
   for (; BLOCKS && tile < stop; tile += 32 * stride) {
     int mine = tile + lane_index() * stride;
     bool found = mine >= stop ||
-                 how_seen(scene, &reach, slot_position(shard.positions, mine * TILE_TOKENS) - scene.length, TILE_TOKENS);
+                 how_seen(scene, &reach, slot_position(shard.positions, mine * TILE_TOKENS) - scene.length,
+                          TILE_TOKENS);
     if (unsigned lanes = __ballot_sync(ALL_LANES, found)) return tile + (__ffs(lanes) - 1) * stride;
   }
   return tile;

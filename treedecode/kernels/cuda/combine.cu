@@ -139,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(256) combine_peers(const __grid_con
   });
 
   unsigned status = COMBINE_OK;
-  int first_own = sliced ? slice_start(peers.rank) : 0, stop_own = sliced ? slice_start(peers.rank + 1) : parameters.rows;
+  int first_own = sliced ? slice_start(peers.rank) : 0;
+  int stop_own = sliced ? slice_start(peers.rank + 1) : parameters.rows;
   for_each_item(first_own, stop_own, dims / 4, [&](int row, int dim) {
     State state;
     if (!status) status = gather<4>(exchange, 0, peers.size, row * width, dims, dim, signature, state);

@@ -21,27 +21,33 @@ DEVICE void stage_chunk(unsigned short* target, const char* source, const float*
     unsigned pairs[8];
     UNROLL for (int i = 0; i < 8; i++) {
       pairs[i] = widen_codes(word(codes, i / 2), i % 2);
-      if (IS_VALUE) pairs[i] = round_pair<false>(from_float16(pairs[i]) * factor, from_float16(pairs[i] >> 16) * factor);
+      if (IS_VALUE)
+        pairs[i] = round_pair<false>(from_float16(pairs[i]) * factor, from_float16(pairs[i] >> 16) * factor);
     }
-    UNROLL for (int i = 0; i < 2; i++) ((uint4*)target)[i] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+    UNROLL for (int i = 0; i < 2; i++)
+      ((uint4*)target)[i] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source), "r"(stale ? 0 : 16));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(target)), "l"(source), "r"(stale ? 0 : 16));
   }
 }
 
 DEVICE void fetch(const Parameters& parameters, const KeyWalk<KEYS_PER_STEP>& walk, Stage& stage) {
   const int first_token = threadIdx.x / TILE_THREADS * TILE_TOKENS, member = threadIdx.x % TILE_THREADS;
-  const char* tile = tile_address(parameters.step, parameters.work.shard.blocks, blockIdx.z, walk.tile + first_token / TILE_TOKENS);
+  const char* tile =
+      tile_address(parameters.step, parameters.work.shard.blocks, blockIdx.z, walk.tile + first_token / TILE_TOKENS);
   const float* scales = (const float*)(tile + SCALES_OFFSET);
   const int fresh_tokens = -walk.position - first_token;
   UNROLL for (int i = member; i < KEY_BYTES; i += TILE_THREADS) {
     int token = i / (KEY_BYTES / 16), chunk = i % (KEY_BYTES / 16);
-    stage_chunk<false>(&stage.keys[first_token + token][chunk * CHUNK_DIMS], tile + 16 * i, nullptr, token >= fresh_tokens);
+    stage_chunk<false>(&stage.keys[first_token + token][chunk * CHUNK_DIMS], tile + 16 * i, nullptr,
+                       token >= fresh_tokens);
   }
   UNROLL for (int i = member; i < VALUE_BYTES; i += TILE_THREADS) {
     int token = i / (VALUE_BYTES / 16), chunk = i % (VALUE_BYTES / 16);
     const char* source = tile + VALUES_OFFSET + token * VALUE_STRIDE + 16 * chunk;
-    stage_chunk<true>(&stage.values[first_token + token][chunk * CHUNK_DIMS], source, scales + 2 * token + 1, token >= fresh_tokens);
+    stage_chunk<true>(&stage.values[first_token + token][chunk * CHUNK_DIMS], source, scales + 2 * token + 1,
+                      token >= fresh_tokens);
   }
   if (QUANTIZED && member < TILE_TOKENS) stage.key_scales[first_token + member] = scales[2 * member];
 }

@@ -28,7 +28,7 @@ DEVICE Scene scene_of(const Parameters& parameters) {
 DEVICE int first_block_row() { return (gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS; }
 DEVICE int head_rows(const Parameters& parameters) { return parameters.work.query_tokens * parameters.group; }
 
-// Yields the stretches of KEYS local tokens that the block's rows see any of. A whole warp walks, and looks at 32 at once.
+// Yields the stretches of KEYS local tokens that the block's rows see any of. A warp looks at 32 at once.
 template <int KEYS>
 class KeyWalk {
   static constexpr int PER_PAGE = PAGE_TOKENS / KEYS;
@@ -45,7 +45,8 @@ class KeyWalk {
     const Shard& shard = parameters.work.shard;
     int last_row = min(first_block_row() + BLOCK_ROWS, head_rows(parameters)) - 1;
     reach = reach_of(scene, first_block_row() / parameters.group, last_row / parameters.group);
-    int pages = divide_up(shard.local_tokens, PAGE_TOKENS), begin = first_page_within(scene, &reach, shard.positions, pages);
+    int pages = divide_up(shard.local_tokens, PAGE_TOKENS);
+    int begin = first_page_within(scene, &reach, shard.positions, pages);
     int count = max(pages_before(shard.positions, pages, scene.length + reach.below) - begin, 0);
     int share = round_up(divide_up(count, gridDim.y), 2);
     stop = (begin + min(share * ((int)blockIdx.y + 1), count)) * PER_PAGE;
@@ -85,15 +86,18 @@ class ThreadRows {
     unsigned sign = parameters.step.scale < 0 ? 0x80008000u : 0;  // the maximum needs a positive scale
     auto dim = [&](int i) { return 8 * (i / 2) + 2 * t + i % 2; };
     int exponent = 0;
-    bool as_operand = q.dtype == (HALF_QUERIES ? FLOAT16 : BFLOAT16) && q.dim_stride == 2 && parameters.step.head_dim == KEY_DIM;
+    bool as_operand =
+        q.dtype == (HALF_QUERIES ? FLOAT16 : BFLOAT16) && q.dim_stride == 2 && parameters.step.head_dim == KEY_DIM;
     if (__all_sync(ALL_LANES, as_operand && (long long)first % 4 == 0)) {
-      UNROLL for (int i = 0; i < KEY_DIM / 8; i++) queries[i / 2][i % 2 * 2 + r] = sign ^ *(const unsigned*)(first + 2 * dim(2 * i));
+      UNROLL for (int i = 0; i < KEY_DIM / 8; i++)
+        queries[i / 2][i % 2 * 2 + r] = sign ^ *(const unsigned*)(first + 2 * dim(2 * i));
     } else {
       float x[KEY_DIM / 4];
       load_numbers(q, first, parameters.step.head_dim, dim, x);
       unsigned largest = 0;
       UNROLL for (float number : x) largest = ::max(largest, magnitude_bits(number));
-      UNROLL for (int distance = 1; distance < 4; distance *= 2) largest = ::max(largest, from_lane_xor(largest, distance));
+      UNROLL for (int distance = 1; distance < 4; distance *= 2)
+        largest = ::max(largest, from_lane_xor(largest, distance));
       exponent = query_exponent(largest);
       float factor = power_of_two(-exponent);
       UNROLL for (int i = 0; i < KEY_DIM / 8; i++)
@@ -109,7 +113,8 @@ class ThreadRows {
         int key = 8 * j + 2 * t + i % 2;
         SeenTile page{nullptr, scene_of(parameters), positions[8 * j / PAGE_TOKENS]};
         float score = RESHAPES ? scores[j][i] * (QUANTIZED ? key_scales[key] : 1) * scale[i / 2] : scores[j][i];
-        scores[j][i] = page.score<PLAIN>(rows[i / 2], key - 8 * j / PAGE_TOKENS * PAGE_TOKENS, score) * (RESHAPES ? LOG2_E : 1);
+        scores[j][i] =
+            page.score<PLAIN>(rows[i / 2], key - 8 * j / PAGE_TOKENS * PAGE_TOKENS, score) * (RESHAPES ? LOG2_E : 1);
       }
   }
 
@@ -123,7 +128,8 @@ class ThreadRows {
       long long rows_in_all = (long long)parameters.work.query_tokens * parameters.step.q_heads;
       float* row = parameters.states + (blockIdx.y * rows_in_all + target) * STATE_WIDTH;
       each_pair([&](int dim, float a, float b) { *(float2*)(row + dim) = {a, b}; });
-      if (t == 0) *(float4*)(row + VALUE_DIM) = {state.max, state.denominator, float_from(parameters.step.signature), 0};
+      if (t == 0)
+        *(float4*)(row + VALUE_DIM) = {state.max, state.denominator, float_from(parameters.step.signature), 0};
       return;
     }
     factor *= state.denominator == 0 ? 0 : __fdividef(1, state.denominator);
@@ -163,7 +169,8 @@ class ThreadRows {
     UNROLL for (int r = 0; r < 2; r++) {
       float factor = RESHAPES ? 1 : scale[r] * LOG2_E, largest = minus_infinity(), sum = 0;
       UNROLL for (auto& fragment : scores) largest = fmaxf(largest, fmaxf(fragment[2 * r], fragment[2 * r + 1]));
-      UNROLL for (int distance = 1; distance < 4; distance *= 2) largest = fmaxf(largest, from_lane_xor(largest, distance));
+      UNROLL for (int distance = 1; distance < 4; distance *= 2)
+        largest = fmaxf(largest, from_lane_xor(largest, distance));
       float raised = fmaxf(max[r], largest * factor - WEIGHT_EXPONENT);
       decay[r] = two_to(max[r] - raised), max[r] = raised;
       UNROLL for (auto& fragment : scores)

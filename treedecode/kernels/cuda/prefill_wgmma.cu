@@ -37,8 +37,10 @@ DEVICE void copy_pages(const Parameters& parameters, const int (&tiles)[2], int 
   barrier.arrive_and_expect(sizeof(Buffer));
   UNROLL for (int page = 0; page < 2; page++)
     UNROLL for (int line = 0; line < LINES; line++)
-      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2,%3,%4}], [%5];"
-                   ::"r"(shared_address(buffer_of(turn, is_value)[line][page * PAGE_TOKENS])), "l"(parameters.tensor_map),
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                   " [%0], [%1, {%2,%3,%4}], [%5];"
+                   ::"r"(shared_address(buffer_of(turn, is_value)[line][page * PAGE_TOKENS])),
+                   "l"(parameters.tensor_map),
                    "r"(64 * line), "r"(is_value * TILE_TOKENS), "r"(tiles[page]), "r"(barrier.address()) : "memory");
 }
 
@@ -56,7 +58,10 @@ DEVICE void bring_pages(const Parameters& parameters) {
       pages = {{walk.position, 0}, walk.plain, min(-walk.position, PAGE_TOKENS)};
       bool two = walk.next();
       pages.plain &= two && walk.plain;
-      if (two) tiles[1] = pool_tile(), pages.positions[1] = walk.position, pages.fresh_tokens += min(-walk.position, PAGE_TOKENS);
+      if (two) {
+        tiles[1] = pool_tile(), pages.positions[1] = walk.position;
+        pages.fresh_tokens += min(-walk.position, PAGE_TOKENS);
+      }
     }
     key_ring.await_emptied(turn);
     if (lane_index() == 0) {
@@ -84,7 +89,8 @@ class Group {
     key_ring.await_filled(turn);
     Pages pages = pages_of[turn % STAGES];
     // The shuffles tell the compiler that the warp agrees.
-    pages.plain = __shfl_sync(ALL_LANES, pages.plain, 0), pages.fresh_tokens = __shfl_sync(ALL_LANES, pages.fresh_tokens, 0);
+    pages.plain = __shfl_sync(ALL_LANES, pages.plain, 0);
+    pages.fresh_tokens = __shfl_sync(ALL_LANES, pages.fresh_tokens, 0);
     return pages;
   }
 
@@ -106,7 +112,8 @@ class Group {
   // A weight of zero would not silence a stale NaN. Only the last step can have any. Both groups call this.
   DEVICE void clear_stale_values(int turn, int fresh_tokens) {
     for (int line = 0; line < LINES; line++)
-      for (int i = fresh_tokens * LINE_BYTES / 16 + threadIdx.x - GROUP_THREADS; i < KEYS * LINE_BYTES / 16; i += 2 * GROUP_THREADS)
+      for (int i = fresh_tokens * LINE_BYTES / 16 + threadIdx.x - GROUP_THREADS; i < KEYS * LINE_BYTES / 16;
+           i += 2 * GROUP_THREADS)
         ((uint4*)buffer_of(turn, true)[line])[i] = {};
     fence_shared_for_async();
     asm volatile("bar.sync %0, 256;" ::"n"((int)CLEARING_BARRIER) : "memory");
@@ -151,7 +158,8 @@ class Group {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(3 * GROUP_THREADS, 1) prefill(const __grid_constant__ Parameters parameters) {
+extern "C" __global__ void __launch_bounds__(3 * GROUP_THREADS, 1)
+    prefill(const __grid_constant__ Parameters parameters) {
   if (threadIdx.x < 2 * STAGES) {
     Ring& ring = threadIdx.x % 2 ? value_ring : key_ring;
     ring.filled[threadIdx.x / 2].start(1), ring.emptied[threadIdx.x / 2].start(BLOCK_ROWS / 16);

@@ -26,7 +26,9 @@ DEVICE int head_rows(const Parameters& parameters, int sequence) {
 }
 
 // Exact for any row that a step can have.
-DEVICE int token_of_row(const Parameters& parameters, int row) { return (row + 0.5f) * parameters.targets.inverse_group; }
+DEVICE int token_of_row(const Parameters& parameters, int row) {
+  return (row + 0.5f) * parameters.targets.inverse_group;
+}
 
 // `old_length` is the shard's, without the new tokens.
 DEVICE Scene scene_of(const Parameters& parameters, int sequence, int old_length) {
@@ -45,7 +47,8 @@ DEVICE Shard read_shard(const Parameters& parameters, int sequence) {
       ((long long*)&shard)[i] = __ldcg((const long long*)work.live + i);
     int length = shard.length + work.new_tokens;
     shard.failed |= work.new_tokens && length > shard.reserved;
-    shard.failed |= WINDOW && shard.kept_from && length - work.query_tokens - parameters.step.window + 1 < shard.kept_from;
+    shard.failed |=
+        WINDOW && shard.kept_from && length - work.query_tokens - parameters.step.window + 1 < shard.kept_from;
   }
   return shard;
 }
@@ -55,12 +58,14 @@ struct TileRange {
 };
 
 // The tiles that rows [first_row, stop_row) of a head must visit, to read them or to store new tokens in them.
-DEVICE TileRange tiles_for(const Parameters& parameters, int sequence, const Shard& shard, int first_row, int stop_row) {
+DEVICE TileRange tiles_for(const Parameters& parameters, int sequence, const Shard& shard, int first_row,
+                           int stop_row) {
   if (shard.failed) return {};
   Scene scene = scene_of(parameters, sequence, shard.length);
   unsigned slots = slots_after_store(shard, scene.work->new_tokens), pages = (slots + PAGE_TOKENS - 1) / PAGE_TOKENS;
   Reach reach = reach_of(scene, token_of_row(parameters, first_row), token_of_row(parameters, stop_row - 1));
-  int first = PAGE_TILES * first_page_within(scene, &reach, shard.positions, pages), stop = (slots + TILE_TOKENS - 1) / TILE_TOKENS;
+  int first = PAGE_TILES * first_page_within(scene, &reach, shard.positions, pages);
+  int stop = (slots + TILE_TOKENS - 1) / TILE_TOKENS;
   if (scene.work->new_tokens) first = min(first, shard.local_tokens / TILE_TOKENS);
   if (reach.below < -PAGE_TOKENS)  // the last rows' blocks store what these skip
     stop = min(stop, PAGE_TILES * pages_before(shard.positions, pages, scene.length + reach.below));

@@ -28,7 +28,9 @@ struct LaneDims {
   static constexpr int COUNT = LOADS * PER_LOAD;
   alignas(16) unsigned words[COUNT * ITEM_BYTES / 4] = {};
 
-  static DEVICE int dim(int i) { return (i / PER_LOAD * TEAM_LANES + lane_index() % TEAM_LANES) * PER_LOAD + i % PER_LOAD; }
+  static DEVICE int dim(int i) {
+    return (i / PER_LOAD * TEAM_LANES + lane_index() % TEAM_LANES) * PER_LOAD + i % PER_LOAD;
+  }
   static DEVICE bool has(int i) { return (i / PER_LOAD + 1) * PER_LOAD * TEAM_LANES <= DIMS || dim(i) < DIMS; }
 
   DEVICE void load(const char* row) {
@@ -70,10 +72,12 @@ class WarpAttention {
       }
     if (tile.plain) {
       UNROLL for (int j = 0; j < TEAM_TOKENS; j++)
-        UNROLL for (int row = 0; row < ROWS; row++) scores[j][row] = tile.score<true>(queries.rows[row], token(j), scores[j][row]);
+        UNROLL for (int row = 0; row < ROWS; row++)
+          scores[j][row] = tile.score<true>(queries.rows[row], token(j), scores[j][row]);
     } else {
       UNROLL for (int j = 0; j < TEAM_TOKENS; j++) {
-        UNROLL for (int row = 0; row < ROWS; row++) scores[j][row] = tile.score<false>(queries.rows[row], token(j), scores[j][row]);
+        UNROLL for (int row = 0; row < ROWS; row++)
+          scores[j][row] = tile.score<false>(queries.rows[row], token(j), scores[j][row]);
         // A weight of zero would not silence a stale NaN.
         if (tile.is_stale(token(j))) values[j] = {}, scales[j].y = 1;
       }

@@ -92,7 +92,8 @@ class WarpAttention {
       const uint4* query = (const uint4*)&queries.values[8 * n + g][(4 * j + t) * CHUNK_DIMS];
       UNROLL for (int pair = 0; pair < CHUNK_PAIRS; pair += 2)
         mma<HALF_QUERIES>(scores[n], dim_pair(keys[0], pair), dim_pair(keys[1], pair), dim_pair(keys[0], pair + 1),
-                          dim_pair(keys[1], pair + 1), word(query[pair / 4], pair % 4), word(query[pair / 4], pair % 4 + 1));
+                          dim_pair(keys[1], pair + 1), word(query[pair / 4], pair % 4),
+                          word(query[pair / 4], pair % 4 + 1));
     }
   }
 
@@ -100,7 +101,8 @@ class WarpAttention {
     UNROLL for (int pair = 0; pair < CHUNK_PAIRS; pair++)
       UNROLL for (int n = 0; n < ROW_TILES; n++)
         mma<HALF_QUERIES>(numerator[n][j][pair], token_pair(v[0], v[1], 2 * pair), token_pair(v[0], v[1], 2 * pair + 1),
-                          token_pair(v[2], v[3], 2 * pair), token_pair(v[2], v[3], 2 * pair + 1), weights[n][0], weights[n][1]);
+                          token_pair(v[2], v[3], 2 * pair), token_pair(v[2], v[3], 2 * pair + 1), weights[n][0],
+                          weights[n][1]);
   }
 
   template <bool PLAIN>
@@ -157,7 +159,8 @@ class WarpAttention {
     uint4 keys[KEY_LOADS][2], values[VALUE_LOADS][4];
     float2 scales[2] = {{1, 1}, {1, 1}};
     if constexpr (QUANTIZED)
-      UNROLL for (int i = 0; i < 2; i++) scales[i] = load_from_tile<float2>(tile.address + SCALES_OFFSET + 8 * (g + 8 * i));
+      UNROLL for (int i = 0; i < 2; i++)
+        scales[i] = load_from_tile<float2>(tile.address + SCALES_OFFSET + 8 * (g + 8 * i));
     if (!WIDE) {
       UNROLL for (int j = 0; j < KEY_LOADS; j++) load_keys(tile, j, keys[j]);
       UNROLL for (int j = 0; j < VALUE_LOADS; j++) load_values(tile, j, values[j]);

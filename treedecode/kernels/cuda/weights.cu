@@ -49,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(PAGE_TOKENS) weights(const __grid_c
     for (int chunk = 0; chunk < KEY_BYTES / 16; chunk++) {
       uint4 items = ((const uint4*)(tile + within * KEY_BYTES))[chunk];
       UNROLL for (int dim = 0; dim < CHUNK_DIMS; dim++)
-        UNROLL for (int i = 0; i < ROWS; i++) products[i] += item_of((unsigned*)&items, dim) * queries[i][chunk * CHUNK_DIMS + dim];
+        UNROLL for (int i = 0; i < ROWS; i++)
+          products[i] += item_of((unsigned*)&items, dim) * queries[i][chunk * CHUNK_DIMS + dim];
     }
   }
   UNROLL for (int i = 0; i < ROWS; i++) {
