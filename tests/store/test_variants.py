@@ -107,6 +107,14 @@ def test_a_call_that_takes_several_slices(store, rng, chosen):
     assert_exact(seq, q, seq.decode(q, k, v, return_lse=True, **options), **options)
 
 
+def test_float32_slices_that_finish_in_place(store, rng):
+    seq = store.create(kv_heads=1, head_dim=256, dtype="float32")
+    seq.append(*tokens_for(rng, seq, 70))
+    q, k, v = step_for(rng, seq, 64, 300)
+    options = random_options(rng, {"window", "alibi", "sinks"}, 300, 64, 370)
+    assert_exact(seq, q, seq.decode(q, k, v, return_lse=True, **options), **options)
+
+
 def test_a_mask_too_large_for_one_step(store, rng):
     seq = store.create(kv_heads=1, head_dim=64, dtype="float16")
     q, k, v = step_for(rng, seq, 32, 20_000)

@@ -9,7 +9,7 @@ from .. import checks
 from . import slicing, weights
 from .driver import Driver, Work, check_options, fits_one_step
 from .geometry import MAX_TOKENS, Geometry
-from .options import Options, parse_options
+from .options import DEFAULTS, Options, parse_options
 from .tensors import as_tensor
 
 
@@ -57,14 +57,16 @@ class Sequence:
 
     def decode(self, q: Any, k: Any, v: Any, layer: int = 0, *, at: int | None = None, **options: Any) -> Any:
         """`append`, then `attend`, in one step."""
-        layer, at = self._geometry.check_layer(layer), optional_count("at", at)
-        work = Work(self._number, layer, as_tensor("q", q), as_tensor("k", k), self._geometry.values(k, v), at)
-        return self._step(work, parse_options(options))
+        layer, at = self._geometry.check_layer(layer), None if at is None else token_count("at", at)
+        values = self._geometry.values(k, v) if self.values_in_keys else as_tensor("v", v)
+        work = Work(self._number, layer, as_tensor("q", q), as_tensor("k", k), values, at)
+        return self._step(work, parse_options(options) if options else DEFAULTS)
 
     def _step(self, work: Work, options: Options) -> Any:
         shapes = work.q.shape, work.k and work.k.shape, work.v and work.v.shape
         with self._lock:
-            if (shapes == self._fitting_shapes and not options.has_arrays) or self._fits(work, options, shapes):
+            checked = shapes == self._fitting_shapes and (options is DEFAULTS or not options.has_arrays)
+            if checked or self._fits(work, options, shapes):
                 result = self._driver.step([work], options)
             else:
                 (result,) = slicing.step(self._driver, self._geometry, [work], options)

@@ -1,5 +1,7 @@
 """`bench prefill`: causal attention of many queries on one rank, beside PyTorch's kernels on the same device."""
 
+import contextlib
+import gc
 import importlib.util
 import statistics
 import time
@@ -44,6 +46,9 @@ class Cpu:
     def free_bytes(self) -> int | None:
         return None
 
+    def fresh_allocator(self) -> Any:
+        return contextlib.nullcontext()
+
     def to_torch(self, torch: Any, array: Any) -> Any:
         return from_host(torch.empty(0, dtype=getattr(torch, array.dtype.name)), array)
 
@@ -72,9 +77,11 @@ class Gpu(Cpu):
         self._cupy.cuda.runtime.deviceSynchronize()
 
     def free_bytes(self) -> int | None:
-        """With whatever CuPy's pool does not lend out."""
-        self._cupy.get_default_memory_pool().free_all_blocks()
         return self._cupy.cuda.runtime.memGetInfo()[0]
+
+    def fresh_allocator(self) -> Any:
+        """It has no spare blocks and gives none back, so the fall in free memory is the peak of what was taken."""
+        return self._cupy.cuda.using_allocator(self._cupy.cuda.MemoryPool().malloc)
 
     def to_torch(self, torch: Any, array: Any) -> Any:
         return torch.from_dlpack(array.view(np.int16)).view(getattr(torch, array.dtype.name))
@@ -90,16 +97,17 @@ def measure(name: str, case: Case, device: Cpu, kernel: str, with_peers: bool) -
         microseconds = _microseconds(call, device)
         return Row(name, method, microseconds, error, f"{flops / microseconds / 1e6:.3g} TFLOP/s{note}")
 
+    gc.collect()  # of the last case's memory, which must not come free in the middle of this one
     free, cache_bytes, cached = device.free_bytes(), int(1.1 * case.cache_bytes), length - case.q_tokens
     with Engine(device=device.name, kernel=kernel, cache_size=cache_bytes) as engine:
         seq = engine.create(**case.geometry)
         seq.append(k[:cached], v[:cached])
-        out = seq.decode(q, k[cached:], v[cached:])
-        taken = (
-            free and f"; workspace {format_size(max(free - (device.free_bytes() or 0) - cache_bytes - out.nbytes, 0))}"
-        )
+        with device.fresh_allocator():
+            out = seq.decode(q, k[cached:], v[cached:])
+            workspace = free and free - (device.free_bytes() or 0) - cache_bytes - out.nbytes
+        taken = "" if workspace is None else f"; workspace {format_size(workspace)}"
         sample = Sample(case, device, seq, q, k, v)
-        rows = [row(OURS, lambda: seq.attend(q), sample.error(OURS, out), taken or "")]
+        rows = [row(OURS, lambda: seq.attend(q), sample.error(OURS, out), taken)]
         if name == "32k":
             size, visible = bigbird_blocks(length)
             blocks = size, device.put(visible)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # A work, its shard, the length that its queries start from, and the address of the live shard or 0.
 Placed = tuple[Work, Shard, int, int]
 Describe = Callable[[Any], tuple[int, ...]]  # gives a tensor's `Array` of abi.h
+NO_VARIANT = (0, 0, *abi.NO_VECTOR, *abi.NO_VECTOR)
 
 
 class LiveShards(Protocol):
@@ -114,13 +115,15 @@ class Backend(abc.ABC):
         self, layout: Layout, q_heads: int = 0, options: Options = DEFAULTS, signature: int = 0, count: int = 1
     ) -> tuple[Any, ...]:
         """A `Step` of abi.h."""
+        shape = self.pool_address, layout.kv_heads, q_heads, layout.head_dim, layout.value_dim
+        if options is DEFAULTS:
+            return *shape, layout.head_dim**-0.5, True, signature, count, *NO_VARIANT
         scale = layout.head_dim**-0.5 if options.scale is None else options.scale
-        dims = layout.head_dim, layout.value_dim
         alibi = self.describe_option(options.alibi) if options.alibi else abi.NO_VECTOR
         # The sink is one key of the whole sequence, so one rank has it.
         sinks = self.describe_option(options.sinks) if options.sinks and not self.topology.rank else abi.NO_VECTOR
         variant = options.window or 0, options.softcap or 0, *alibi, *sinks
-        return self.pool_address, layout.kv_heads, q_heads, *dims, scale, options.causal, signature, count, *variant
+        return *shape, scale, options.causal, signature, count, *variant
 
     def sight_fields(self, sight: Sight) -> tuple[int, ...]:
         """A `Sight` of abi.h."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..api.driver import Work, check_range, fits_one_step
 from ..api.geometry import MAX_TOKENS, Geometry
-from ..api.options import Options
+from ..api.options import DEFAULTS, Options
 from ..api.tensors import Tensor
 from ..api.weights import largest
 from ..cache.admission import Admission, Claim
@@ -251,11 +251,12 @@ class Core:
             new_tokens = work.k.shape[0] if work.k else 0
             if work.at is not None or length + new_tokens > shard.writable:
                 claims += claims_for(shard, new_tokens, work.at)
-            check_keys(work, options, index, shard, length + new_tokens)
+            if work.q.shape[0] > new_tokens or work.later or options.sights or shard.kept_from:
+                check_keys(work, options, index, shard, length + new_tokens)
             live = self._live_address(record, work, new_tokens, options) if backend.capturing else 0
             placed.append((backend.take(work, shard.layout.dtype), shard, length, live))
             call += work.sequence, work.layer, length, new_tokens, *work.q.shape
-        if options.has_arrays:
+        if options is not DEFAULTS and options.has_arrays:
             options = options.with_arrays(backend.take_option)
         if claims:
             self._admission.admit(claims)
@@ -264,7 +265,9 @@ class Core:
             for work, shard, _, _ in placed:
                 if work.k:
                     shard.length += work.k.shape[0]
-                    self.catalog.records[work.sequence].drop_old_tokens(work.layer)
+                    record = self.catalog.records[work.sequence]
+                    if record.geometry.retain:
+                        record.drop_old_tokens(work.layer)
         return result
 
     @operation

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..api.driver import Work
 from ..api.options import Options
-from ..api.tensors import HOST_CODES, HostTensor, Tensor
+from ..api.slicing import query_slices
+from ..api.tensors import HOST_CODES, HostTensor, Tensor, from_host
 from ..cache.pool import Table
 from ..cache.shard import Shard
 from ..combine.host import HostTree
@@ -17,6 +19,7 @@ from ..combine.topology import Topology
 from ..errors import InvalidRequest, Unavailable
 from ..kernels import abi
 from ..kernels.cpu import attend as kernels
+from ..kernels.layout import Layout
 from ..settings import Settings
 from ..sizes import format_size
 from . import resources
@@ -24,6 +27,7 @@ from .backend import Backend, Placed, finish_on_host, store_fields, work_fields
 
 log = logging.getLogger(__name__)
 DEFAULT_MEMORY_SHARE = 0.5
+LONE_STATE_BYTES = 16 << 20  # with no tree to fit, larger slices leave threads idle less often
 
 
 class CpuBackend(Backend):
@@ -59,17 +63,39 @@ class CpuBackend(Backend):
             shard.layout, self.step_fields(shard.layout), store_fields(shard, length, k, v, _describe), self.threads
         )
 
+    def takes_whole(self, work: Work, layout: Layout, options: Options) -> bool:
+        """Where the threads can write the caller's result themselves."""
+        in_place = isinstance(work.q, HostTensor) and work.q.array.dtype == np.float32
+        return in_place and work.later is not None and work.q.shape[0] > 0 and not options.sights
+
     def step(self, placed: list[Placed], options: Options, signature: int) -> tuple[Any, Any]:
         q, layout = placed[0][0].q, placed[0][1].layout
+        if 4 * q.shape[0] * q.shape[1] * layout.state_width > abi.STEP_STATE_BYTES:
+            return self._step_in_slices(placed[0], options, signature)
+        states, tokens = self._merged_states(placed, options, signature, self.tree.slot_address)
+        return finish_on_host(layout, states, q, tokens, options, self.threads)
+
+    def _merged_states(self, placed: list[Placed], options: Options, signature: int, states: int) -> tuple[int, int]:
+        """Their address and their query tokens. Unless the rank is alone, `states` must be its slot in the tree."""
+        q_heads, layout = placed[0][0].q.shape[1], placed[0][1].layout
         works, tokens = work_fields(placed, _describe)
-        step = self.step_fields(layout, q.shape[1], options, signature, len(works))
-        states = self.tree.slot_address
+        step = self.step_fields(layout, q_heads, options, signature, len(works))
         sights = [self.sight_fields(sight) for sight in options.sights]
         kernels.attend(layout, step, works, sights, self.instruction_set, self.threads, states)
-        if self.topology.size > 1:
-            self.tree.combine(tokens * q.shape[1], layout.state_width)
-            states = self.tree.result_address
-        return finish_on_host(layout, states, q, tokens, options, self.threads)
+        if self.topology.size == 1:
+            return states, tokens
+        self.tree.combine(tokens * q_heads, layout.state_width)
+        return self.tree.result_address, tokens
+
+    def _step_in_slices(self, placed: Placed, options: Options, signature: int) -> tuple[Any, Any]:
+        work, shard, length, _ = placed
+        (tokens, q_heads, _), layout = work.q.shape, shard.layout
+        out, lse = np.empty((tokens, q_heads, layout.value_dim), np.float32), np.empty((tokens, q_heads), np.float32)
+        room = np.empty(LONE_STATE_BYTES // 4, np.float32) if self.topology.size == 1 else self.tree.slot
+        for rows, piece, _ in query_slices(work, options, room.size // layout.state_width):
+            states, _ = self._merged_states([(piece, shard, length, 0)], options, signature, room.ctypes.data)
+            kernels.finish_into(layout, states, out[rows], lse[rows], self.threads)
+        return from_host(work.q.like, out), from_host(work.q.like, lse, keep_dtype=True) if options.return_lse else None
 
     def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
         q, layout = placed[0].q, placed[1].layout

@@ -5,7 +5,7 @@ import functools
 import cupy
 from cupy.cuda import runtime
 
-from ..api.options import Options
+from ..api.options import DEFAULTS, Options
 from ..api.tensors import GpuTensor
 from ..combine.gpu import GpuTree
 from ..kernels import abi
@@ -20,7 +20,7 @@ ITEM_BYTES = {code: abi.NUMPY_DTYPES[name].itemsize for name, code in abi.DTYPE_
 
 
 def hooks_for(options: Options) -> Hooks:
-    if not (options.window or options.softcap or options.has_arrays):
+    if options is DEFAULTS or not (options.window or options.softcap or options.has_arrays):
         return NO_HOOKS
     sights = [any(sight[field] for sight in options.sights) for field in range(3)]
     return Hooks(*map(bool, (options.window, options.softcap, options.alibi, options.sinks, *sights)))

@@ -53,6 +53,10 @@ def store(layout: Layout, step: tuple[Any, ...], work: tuple[int, ...], threads:
 def finish(layout: Layout, states: int, tokens: int, heads: int, threads: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """The float32 output and log-sum-exp of the states at an address."""
     out, lse = np.empty((tokens, heads, layout.value_dim), np.float32), np.empty((tokens, heads), np.float32)
-    output = OUTPUT.pack(out.ctypes.data, lse.ctypes.data, abi.DTYPE_CODES["float32"], layout.value_dim)
-    library().td_finish(states, tokens * heads, layout.state_width, output, threads)
+    finish_into(layout, states, out, lse, threads)
     return out, lse
+
+
+def finish_into(layout: Layout, states: int, out: np.ndarray, lse: np.ndarray, threads: int) -> None:
+    output = OUTPUT.pack(out.ctypes.data, lse.ctypes.data, abi.DTYPE_CODES["float32"], layout.value_dim)
+    library().td_finish(states, lse.size, layout.state_width, output, threads)

@@ -3,9 +3,11 @@
 // Rows lie along the vector lanes, a panel of them at a time. Keys and values are broadcast against those, so neither
 // product nor the softmax ever adds across lanes.
 
+#ifndef PANEL_VECTORS
 #define PANEL_VECTORS (LANES == 16 ? 4 : 2)
+#define BROADCASTS (LANES == 16 ? 6 : 4)  // with PANEL_VECTORS, as many sums as the registers hold
+#endif
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
-#define BROADCASTS 4  // with PANEL_VECTORS, sums in half of the registers
 
 typedef Floats Line[PANEL_VECTORS];  // a number for each row of a panel
 
@@ -16,22 +18,31 @@ typedef struct {
   Row rows[PANEL_ROWS];
 } Panel;
 
-// out[i] = keep * out[i] + the sum over j of a[i * i_stride + j * j_stride] * lines[j], for BROADCASTS values of i.
-INLINE void multiply(const float* a, int i_stride, int j_stride, const Line* lines, int count, const Floats* keep,
-                     Line* out) {
+// out[i] = keep * out[i] + the sum over j of a[i * i_stride + j * j_stride] * lines[j], for `width` values of i.
+INLINE void multiply_some(int width, const float* a, int i_stride, int j_stride, const Line* lines, int count,
+                          const Floats* keep, Line* out) {
   Line sums[BROADCASTS];
-  UNROLL for (int i = 0; i < BROADCASTS; i++)
+  UNROLL for (int i = 0; i < width; i++)
     UNROLL for (int n = 0; n < PANEL_VECTORS; n++) {
       if (keep) sums[i][n] = keep[n] * out[i][n];
       else sums[i][n] = splat(0);
     }
   _Pragma("GCC unroll 2") for (int j = 0; j < count; j++)
-    UNROLL for (int i = 0; i < BROADCASTS; i++) {
+    UNROLL for (int i = 0; i < width; i++) {
       Floats factor = splat(a[i * i_stride + j * j_stride]);
       UNROLL for (int n = 0; n < PANEL_VECTORS; n++) sums[i][n] = multiply_add(factor, lines[j][n], sums[i][n]);
     }
-  UNROLL for (int i = 0; i < BROADCASTS; i++)
+  UNROLL for (int i = 0; i < width; i++)
     UNROLL for (int n = 0; n < PANEL_VECTORS; n++) out[i][n] = sums[i][n];
+}
+
+// The same for LANES values of i.
+INLINE void multiply(const float* a, int i_stride, int j_stride, const Line* lines, int count, const Floats* keep,
+                     Line* out) {
+  int i = 0;
+  for (; i + BROADCASTS <= LANES; i += BROADCASTS)
+    multiply_some(BROADCASTS, a + i * i_stride, i_stride, j_stride, lines, count, keep, out + i);
+  if (i < LANES) multiply_some(LANES % BROADCASTS, a + i * i_stride, i_stride, j_stride, lines, count, keep, out + i);
 }
 
 // A page's keys become float32 [token][dim], and its values [dim / LANES][token][LANES], so that the value product
@@ -72,9 +83,9 @@ static TARGET void shape_scores(const Task* task, const Panel* panel, int positi
 // Meanwhile `bytes` from `coming` on are asked for.
 static TARGET void attend_page(const Task* task, Panel* panel, int position, int tokens, int seen, const float* keys,
                                const float* values, const char* coming, int bytes) {
-  const int key_dim = task->layout->key_dim, share = bytes / (PAGE_TOKENS / BROADCASTS);
+  const int key_dim = task->layout->key_dim, share = bytes / (PAGE_TOKENS / LANES);
   Line scores[PAGE_TOKENS], decay;
-  for (int token = 0; token < tokens; token += BROADCASTS) {
+  for (int token = 0; token < tokens; token += LANES) {
     for (int offset = 0; offset < share; offset += 64, coming += 64) __builtin_prefetch(coming, 0, 2);
     multiply(keys + token * key_dim, key_dim, 1, panel->queries, key_dim, NULL, scores + token);
   }
@@ -88,9 +99,8 @@ static TARGET void attend_page(const Task* task, Panel* panel, int position, int
     decay[n] = exponential(panel->max[n] - max);
     panel->max[n] = max, panel->denominator[n] = multiply_add(panel->denominator[n], decay[n], sum);
   }
-  for (int dim = 0; dim < task->layout->value_dim; dim += BROADCASTS)
-    multiply(values + dim / LANES * LANES * PAGE_TOKENS + dim % LANES, 1, LANES, scores, tokens, decay,
-             panel->numerator + dim);
+  for (int dim = 0; dim < task->layout->value_dim; dim += LANES)
+    multiply(values + dim * PAGE_TOKENS, 1, LANES, scores, tokens, decay, panel->numerator + dim);
 }
 
 static TARGET void start_panel(const Task* task, int first_row, Line* memory, Panel* panel) {
