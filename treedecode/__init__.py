@@ -3,7 +3,7 @@
 from .api.sequence import Sequence
 from .api.store import Store
 from .engine.engine import Engine
-from .errors import AlreadyExists, CacheFull, Error, InvalidRequest, NotFound, Unauthorized, Unavailable
+from .errors import AlreadyExists, CacheFull, Error, InvalidRequest, NotFound, SnapshotError, Unauthorized, Unavailable
 from .patterns import bigbird_blocks, draft_tree
 from .service.client import Client, connect
 from .service.spawn import spawn
@@ -18,6 +18,7 @@ __all__ = [
     "InvalidRequest",
     "NotFound",
     "Sequence",
+    "SnapshotError",
     "Store",
     "Unauthorized",
     "Unavailable",

@@ -3,8 +3,10 @@
 import difflib
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,21 @@ def shown(value: Any) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 80
     return shortener.repr(value)
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def nests_deeper(value: Any, levels: int) -> bool:
+    """Whether a list or dict has more than so many levels of them, itself included."""
+    level = [value]
+    for _ in range(levels):
+        members = (member for outer in level for member in (outer.values() if isinstance(outer, dict) else outer))
+        level = list({id(member): member for member in members if isinstance(member, list | dict)}.values())
+        if not level:
+            return False
+    return True
 
 
 def integer(what: str, value: Any, low: int, high: int) -> int:
@@ -60,6 +77,22 @@ def name(value: Any) -> str:
     if isinstance(value, str) and 0 < len(value) <= MAX_NAME_LENGTH and value.isprintable():
         return value
     raise InvalidRequest(f"a name must be 1 to {MAX_NAME_LENGTH} printable characters, not {shown(value)}")
+
+
+def path(what: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value) or not str(value).isprintable():
+        raise InvalidRequest(f"{what} must be a path, not {shown(value)}")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+def snapshot_name(value: Any) -> str:
+    if not isinstance(value, str) or not value.isprintable() or not 0 < len(value.encode()) <= MAX_NAME_LENGTH:
+        raise InvalidRequest(f"a snapshot's name must be 1 to {MAX_NAME_LENGTH} printable bytes, not {shown(value)}")
+    if "/" in value or value[0] in ".@":
+        raise InvalidRequest(
+            f"a snapshot is a name inside the state directory, with no / and no leading . or @, not {value!r}"
+        )
+    return value
 
 
 def known_keywords(what: str, given: Iterable[Any], known: Collection[str]) -> None:

@@ -27,3 +27,10 @@ class Unauthorized(Error):
 
 class Unavailable(Error):
     """The service or a rank cannot be reached, or the store is closed."""
+
+
+class SnapshotError(Error):
+    """A snapshot cannot be written, or is damaged, incomplete or of a newer format."""
+
+
+BY_NAME = {error.__name__: error for error in Error.__subclasses__()}

@@ -11,6 +11,7 @@ from .combine.world import is_first_rank
 from .errors import Error
 from .service import job
 from .service.endpoint import DEFAULT_FILE
+from .service.options import parse_flags
 from .settings import Settings
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -30,15 +31,23 @@ def serve(
     combine: flags.Combine = "auto",
     kernel: flags.Kernel = "auto",
     rank_timeout: Annotated[
-        float, typer.Option(help="Seconds that a rank waits for another before the job ends.")
+        float, typer.Option(help="Seconds that a rank may be frozen before the job ends.")
     ] = Settings.rank_timeout,
+    state_dir: flags.StateDir = None,
+    restore: Annotated[bool, typer.Option("--restore", help="Start from the state directory's checkpoint.")] = False,
+    checkpoint_every: Annotated[
+        float | None, typer.Option(help="Seconds between checkpoints.", show_default="on SIGUSR1 and at the end")
+    ] = None,
+    metrics_port: Annotated[int | None, typer.Option(help="Serve Prometheus metrics on this port of --host.")] = None,
     owner_pid: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve exact attention over a KV cache that is sharded across the ranks of an MPI job."""
     ranks = {"device": device, "cache_size": cache_size, "threads": threads, "kernel": kernel}
     tree = {"ranks_per_node": ranks_per_node, "combine": combine, "rank_timeout": rank_timeout}
+    state = {"state_dir": state_dir, "restore": restore, "checkpoint_every": checkpoint_every}
+    ports = {"host": host, "port": port, "endpoint_file": endpoint_file, "metrics_port": metrics_port}
     try:
-        job.run(Settings.parse(ranks | tree), job.Address(host, port, endpoint_file.absolute(), owner_pid))
+        job.run(*parse_flags(ranks | tree | state | ports), owner_pid)
     except Error as error:
         if is_first_rank():
             print(f"error: {error}", file=sys.stderr)

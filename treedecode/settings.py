@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from . import checks
@@ -24,6 +25,8 @@ class Settings:
     combine: str = "auto"
     kernel: str = "auto"
     rank_timeout: float = 300.0
+    state_dir: Path | None = None
+    restore: bool = False
 
     @property
     def device_kind(self) -> str:
@@ -37,7 +40,10 @@ class Settings:
     def parse(cls, flags: dict[str, Any]) -> "Settings":
         """Checks flags as a caller gave them; None stands for the default."""
         checks.known_keywords("flag", flags, FLAG_NAMES)
-        return cls(**{name: PARSERS[name](value) for name, value in flags.items() if value is not None})
+        settings = cls(**{name: PARSERS[name](value) for name, value in flags.items() if value is not None})
+        if settings.restore and not settings.state_dir:
+            raise InvalidRequest("restore needs the state_dir (--state-dir) that holds the checkpoint")
+        return settings
 
 
 def _device(value: Any) -> str:
@@ -62,4 +68,6 @@ PARSERS: dict[str, Any] = {
     "combine": lambda value: checks.choice("combine", value, COMBINES),
     "kernel": lambda value: checks.choice("kernel", value, KERNELS),
     "rank_timeout": lambda value: checks.seconds("rank_timeout", value),
+    "state_dir": lambda value: checks.path("state_dir", value),
+    "restore": lambda value: checks.flag("restore", value),
 }

@@ -1,6 +1,6 @@
 """The narrow interface under `Store`: bounded operations that the engine does and the client forwards."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,6 +9,12 @@ from ..kernels.abi import ATTEND_SIGHT_BYTES, DECODE_SIGHT_BYTES, STEP_SEQUENCES
 from .geometry import Geometry
 from .options import Options
 from .tensors import Tensor
+
+
+class Handle(NamedTuple):
+    number: int
+    geometry: Geometry
+    metadata: str
 
 
 class Work:
@@ -81,8 +87,10 @@ def check_range(start: int, stop: int, layer: int, length: int) -> None:
 class Driver(Protocol):
     """Sequences are known by number. Arguments have passed the checks that need no state."""
 
-    def create(self, geometry: Geometry, name: str | None) -> int: ...
-    def open(self, name: str) -> tuple[int, Geometry]: ...
+    def create(self, geometry: Geometry, name: str | None, metadata: str) -> int: ...
+    def open(self, name: str) -> Handle: ...
+    def save(self, sequence: int, snapshot: str) -> None: ...
+    def load(self, snapshot: str, name: str | None) -> Handle: ...
     def names(self) -> list[str]: ...
     def stats(self) -> dict[str, Any]: ...
     def length(self, sequence: int, layer: int) -> int: ...

@@ -1,5 +1,6 @@
 """A handle on one sequence's cache."""
 
+import json
 import threading
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from .. import checks
 from . import slicing, weights
-from .driver import Driver, Work, check_options, fits_one_step
-from .geometry import MAX_TOKENS, Geometry
+from .driver import Driver, Handle, Work, check_options, fits_one_step
+from .geometry import MAX_TOKENS
 from .options import DEFAULTS, Options, parse_options
 from .tensors import as_tensor
 
@@ -28,10 +29,9 @@ def optional_name(name: Any) -> str | None:
 class Sequence:
     """The keys and values of one context, for every layer. Get one from a store's `create` or `open`."""
 
-    def __init__(
-        self, driver: Driver, lock: threading.RLock, number: int, geometry: Geometry, name: str | None
-    ) -> None:
-        self._driver, self._lock, self._number, self._geometry = driver, lock, number, geometry
+    def __init__(self, driver: Driver, lock: threading.RLock, handle: Handle, name: str | None) -> None:
+        self._driver, self._lock, self._handle = driver, lock, handle
+        self._number, self._geometry = handle.number, (geometry := handle.geometry)
         self._fitting_shapes: tuple[Any, ...] = ()  # of the last call that passed the checks and fitted one step
         self.name = name
         self.layers, self.kv_heads, self.dtype = geometry.layers, geometry.kv_heads, geometry.dtype
@@ -41,6 +41,11 @@ class Sequence:
     def __repr__(self) -> str:
         geometry = ", ".join(f"{key}={value!r}" for key, value in self._geometry.as_dict().items())
         return f"Sequence(name={self.name!r}, {geometry})"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of what `create` was given."""
+        return json.loads(self._handle.metadata)
 
     def append(self, k: Any, v: Any, layer: int = 0, *, at: int | None = None) -> None:
         """Adds tokens, all or none. `k` and `v` are [tokens, kv_heads, dim]; `at` is the length expected before."""
@@ -107,12 +112,17 @@ class Sequence:
         """A copy of the first `length` tokens, which shares their memory until either side writes."""
         with self._lock:
             number = self._driver.fork(self._number, optional_count("length", length), optional_name(name))
-        return Sequence(self._driver, self._lock, number, self._geometry, name)
+        return Sequence(self._driver, self._lock, self._handle._replace(number=number), name)
 
     def reserve(self, tokens: int) -> None:
         """Makes room for so many more tokens in every layer, as a CUDA graph of `decode` needs."""
         with self._lock:
             self._driver.reserve(self._number, token_count("tokens", tokens))
+
+    def save(self, snapshot: str) -> None:
+        """Writes the sequence under that name in the state directory, replacing an earlier snapshot whole."""
+        with self._lock:
+            self._driver.save(self._number, checks.snapshot_name(snapshot))
 
     def free(self) -> None:
         with self._lock:

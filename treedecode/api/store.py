@@ -9,14 +9,15 @@ import numpy as np
 from .. import checks
 from ..errors import InvalidRequest
 from . import slicing
-from .driver import Driver, Work, check_batch, check_options, fits_one_step
+from .driver import Driver, Handle, Work, check_batch, check_options, fits_one_step
 from .geometry import Geometry
+from .metadata import metadata_text
 from .options import Options, parse_options
 from .sequence import Sequence, optional_count, optional_name
 from .tensors import Tensor, as_tensor, empty_like, kind_of
 
 SomeStore = TypeVar("SomeStore", bound="Store")
-CREATE_KEYWORDS = ("kv_heads", "head_dim", "dtype", "layers", "name", "value_dim", "values_in_keys", "retain")
+CREATE_KEYWORDS = (*Geometry.__dataclass_fields__, "name", "metadata")
 
 
 class Store:
@@ -37,19 +38,26 @@ class Store:
         value_dim: int | None = None,
         values_in_keys: bool = False,
         retain: int | list[int | None] | None = None,
+        metadata: dict[str, Any] | None = None,
         **unknown: Any,
     ) -> Sequence:
         """An empty sequence. Without a name it goes when this store closes; with one it stays until freed."""
         checks.known_keywords("keyword", unknown, CREATE_KEYWORDS)
         geometry = Geometry.parse(kv_heads, head_dim, dtype, layers, value_dim, values_in_keys, retain)
+        text = metadata_text(metadata)
         with self._lock:
-            number = self._driver.create(geometry, optional_name(name))
-        return Sequence(self._driver, self._lock, number, geometry, name)
+            number = self._driver.create(geometry, optional_name(name), text)
+        return Sequence(self._driver, self._lock, Handle(number, geometry, text), name)
 
     def open(self, name: str) -> Sequence:
         with self._lock:
-            number, geometry = self._driver.open(checks.name(name))
-        return Sequence(self._driver, self._lock, number, geometry, name)
+            return Sequence(self._driver, self._lock, self._driver.open(checks.name(name)), name)
+
+    def load(self, snapshot: str, *, name: str | None = None) -> Sequence:
+        """A new sequence from a snapshot in the state directory, whatever ranks and device wrote it."""
+        with self._lock:
+            handle = self._driver.load(checks.snapshot_name(snapshot), optional_name(name))
+        return Sequence(self._driver, self._lock, handle, name)
 
     def names(self) -> list[str]:
         with self._lock:

@@ -6,5 +6,4 @@ from ..engine.engine import Engine
 
 
 def backend_of(engine: Engine) -> Any:
-    driver: Any = engine._driver
-    return driver.backend
+    return engine._core.backend

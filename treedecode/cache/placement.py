@@ -18,6 +18,10 @@ class Placement:
     def _first_page(self, rank: int) -> int:
         return (rank - self.first_rank) % self.ranks
 
+    def pages_until_turn(self, rank: int, page: int) -> int:
+        """How many pages after that one the rank's next one comes."""
+        return (self._first_page(rank) - page) % self.ranks
+
     def local_tokens(self, rank: int, length: int) -> int:
         """How many of the first `length` tokens the rank holds."""
         rounds, rest = divmod(length, self.ranks * PAGE_TOKENS)

@@ -1,21 +1,45 @@
 """Commands for a running service."""
 
-from ..service.client import connect, stop_service
+import contextlib
+import json
+from typing import Annotated
+
+import typer
+
+from ..errors import SnapshotError
+from ..service.client import open_channel, stop_service
+from ..sizes import format_size
 from . import flags
-from .output import out, print_topology
+from .output import out, print_table, print_topology
+
+TIMEOUT_SECONDS = 60
 
 
-def status(endpoint: flags.Endpoint = None) -> None:
+def status(
+    endpoint: flags.Endpoint = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
     """Show a running service's ranks, memory and sequences."""
-    with connect(endpoint) as client:
-        stats, names = client.stats(), client.names()
+    with contextlib.closing(open_channel(endpoint, None, TIMEOUT_SECONDS)) as channel:
+        stats = channel.request({"op": "stats"}).header["stats"]
+        named = channel.request({"op": "describe"}).header["named"]
+    if as_json:
+        print(json.dumps(stats | {"named": named}, indent=2))
+        return
     print_topology(stats)
-    out.print(f"{stats['sequences']} sequence(s), {len(names)} of them named")
-    for name in names:
-        out.print(f"  {name}", soft_wrap=True)
+    out.print(f"{stats['sequences']} sequence(s), {len(named)} of them named")
+    if named:
+        columns = ["name", "tokens", "layers", "kv_heads", "head_dim", "dtype"]
+        print_table([*columns, "size"], ([*map(entry.get, columns), format_size(entry["bytes"])] for entry in named))
 
 
-def stop(endpoint: flags.Endpoint = None) -> None:
-    """Stop a running service. Its sequences are lost."""
-    stop_service(endpoint, timeout=60)
+def stop(
+    endpoint: flags.Endpoint = None,
+    checkpoint: Annotated[bool, typer.Option(help="First save the named sequences, if it has a --state-dir.")] = True,
+) -> None:
+    """Stop a running service."""
+    try:
+        stop_service(endpoint, TIMEOUT_SECONDS, checkpoint)
+    except SnapshotError as error:
+        raise SnapshotError(f"{error}. The service goes on: mend that, or stop it with --no-checkpoint") from error
     out.print("stopped")

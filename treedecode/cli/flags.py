@@ -17,6 +17,7 @@ Threads = Annotated[int | None, Option(help="Per CPU rank.", show_default="the r
 RanksPerNode = Annotated[int | None, Option(help="Group ranks as if on separate nodes of this size.")]
 Combine = Annotated[str, Option(help="How a node's GPUs merge: peer (CUDA IPC), host, or auto for the faster.")]
 Kernel = Annotated[str, Option(help="auto, portable (no tensor cores or vector extensions), avx2 or avx512.")]
+StateDir = Annotated[str | None, Option(help="Where snapshots and the checkpoint go. Every rank must see it.")]
 Endpoint = Annotated[
     str | None,
     Option(

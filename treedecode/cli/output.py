@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 
 import typer
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from ..errors import Error, InvalidRequest
 from ..sizes import format_size
@@ -39,11 +39,11 @@ def check_writable(path: Path) -> None:
 
 
 def print_table(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    table = Table(*columns, box=None, pad_edge=False)
+    table = Table(*(Column(column, overflow="fold") for column in columns), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(str, row))
     # Batch logs have no width to fit, and a figure must never be cut short.
-    (out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=240)).print(table)
+    (out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=999)).print(table)
 
 
 def print_topology(stats: dict[str, Any]) -> None:

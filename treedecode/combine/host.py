@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import struct
+import time
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class HostTree:
             struct.pack("5QqdiiI0q", *counters, *buffers, topology.timeout, rank, size, 0)
         )
         self._jobs: dict[tuple[int, int], ctypes.Array[ctypes.c_char]] = {}
+        self.seconds = 0.0  # that the host has spent combining, waits for other ranks included
         spans_nodes = topology.leaders is not None and topology.nodes > 1
         self._leaders = LeaderTree(topology.leaders, topology.timeout) if topology.leaders and spans_nodes else None
 
@@ -47,14 +49,18 @@ class HostTree:
         return self._leaders.sent_bytes if self._leaders else 0
 
     def combine(self, rows: int, width: int) -> None:
+        self.seconds -= time.monotonic()
         self._raise_for(self._native.td_node_reduce(self._node, rows, width))
+        self.seconds += time.monotonic()
         self.combine_nodes(rows, width)
 
     def combine_nodes(self, rows: int, width: int) -> None:
         """The part of `combine` that follows once the leader's slot holds its node's merged states."""
+        self.seconds -= time.monotonic()
         if self._leaders:
             self._raise_for(self._leaders.all_reduce(self.slot, self.slot_address, rows, width))
         self._raise_for(self._native.td_node_publish(self._node, rows, width))
+        self.seconds += time.monotonic()
 
     def callback(self, rows: int, width: int) -> tuple[int, int]:
         """A C function and its argument that do `combine` on a single node. They last as long as this tree."""

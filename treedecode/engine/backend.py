@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from ..api.rounding import host_queries, host_tokens
 from ..api.sight import Sight
 from ..api.tensors import HostTensor, Tensor, from_host
 from ..cache.pool import Table
+from ..cache.record import LiveShards
 from ..cache.shard import Shard
 from ..kernels import abi
 from ..kernels.cpu import attend as cpu_kernels
@@ -27,17 +28,6 @@ if TYPE_CHECKING:
 Placed = tuple[Work, Shard, int, int]
 Describe = Callable[[Any], tuple[int, ...]]  # gives a tensor's `Array` of abi.h
 NO_VARIANT = (0, 0, *abi.NO_VECTOR, *abi.NO_VECTOR)
-
-
-class LiveShards(Protocol):
-    """A sequence's shards as CUDA graphs read and advance them."""
-
-    def address(self, layer: int) -> int: ...
-    def push(self) -> None: ...
-    def retire(self) -> None: ...
-
-    def pull(self) -> bool:
-        """Takes over the lengths, and returns whether a replay overran its reservation."""
 
 
 class Backend(abc.ABC):
@@ -91,6 +81,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def write_blocks(self, blocks: np.ndarray, contents: np.ndarray) -> None:
+        """Each row of `contents` goes to the start of a block."""
 
     @abc.abstractmethod
     def store(self, shard: Shard, length: int, k: Tensor, v: Tensor) -> None:

@@ -1,39 +1,44 @@
 """The sequences of an engine, by number and by name."""
 
-from dataclasses import dataclass
+from typing import Any
 
 from ..api.geometry import Geometry
+from ..cache.placement import Placement
+from ..cache.pool import Pool
+from ..cache.record import Record
 from ..cache.shard import Shard
-from ..errors import AlreadyExists, NotFound
-from .backend import LiveShards
+from ..errors import AlreadyExists, CacheFull, NotFound
 
-
-@dataclass(eq=False)
-class Record:
-    geometry: Geometry
-    shards: list[Shard]  # by layer
-    name: str | None
-    reservation: int = 0  # the tokens that `reserve` was last asked for
-    live: LiveShards | None = None  # once a graph has captured it
-
-    def drop_old_tokens(self, layer: int) -> None:
-        if self.geometry.retain and (tokens := self.geometry.retain[layer]):
-            self.shards[layer].keep_last(tokens)
+MAX_SEQUENCES = 1 << 14
+MAX_LAYERS_IN_ALL = 1 << 20
 
 
 class Catalog:
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool, rank: int, ranks: int) -> None:
+        self._pool, self._rank, self._ranks = pool, rank, ranks
         self.records: dict[int, Record] = {}
         self._numbers: dict[str, int] = {}
-        self.next_number = 0
+        self.next_number = self._layers = 0
 
-    def check_unused(self, name: str | None) -> None:
-        if name in self._numbers:
-            raise AlreadyExists(f"a sequence named {name!r} exists: open it, free it, or choose another name")
+    def check_room(self, names: list[str | None], layers: int) -> None:
+        """For new sequences of these names, with so many layers in all."""
+        for name in names:
+            if name in self._numbers:
+                raise AlreadyExists(f"a sequence named {name!r} exists: open it, free it, or choose another name")
+        if len(self.records) + len(names) > MAX_SEQUENCES or self._layers + layers > MAX_LAYERS_IN_ALL:
+            raise CacheFull(
+                f"a store holds at most {MAX_SEQUENCES} sequences, with {MAX_LAYERS_IN_ALL} layers in all: free some"
+            )
+
+    def new_record(self, geometry: Geometry, name: str | None, metadata: str, first_rank: int) -> Record:
+        placement = Placement(self._ranks, first_rank % self._ranks)
+        shards = [Shard(self._pool, geometry.layout, placement, self._rank) for _ in range(geometry.layers)]
+        return Record(geometry, shards, name, metadata)
 
     def add(self, record: Record) -> int:
         number = self.next_number
         self.next_number += 1
+        self._layers += len(record.shards)
         self.records[number] = record
         if record.name is not None:
             self._numbers[record.name] = number
@@ -53,12 +58,20 @@ class Catalog:
     def names(self) -> list[str]:
         return sorted(self._numbers)
 
+    def describe(self) -> list[dict[str, Any]]:
+        return [self.records[self._numbers[name]].describe() for name in self.names()]
+
     def remove(self, number: int) -> Record:
         record = self.get(number)
         del self.records[number]
+        self._layers -= len(record.shards)
         if record.name is not None:
             del self._numbers[record.name]
         return record
+
+    def clear(self) -> None:
+        self.records.clear()
+        self._numbers.clear()
 
 
 def freed() -> NotFound:

@@ -3,26 +3,30 @@
 import functools
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ..api.driver import Work, check_range, fits_one_step
+from ..api.driver import Handle, Work, check_range
 from ..api.geometry import MAX_TOKENS, Geometry
 from ..api.options import DEFAULTS, Options
 from ..api.tensors import Tensor
 from ..api.weights import largest
 from ..cache.admission import Admission, Claim
-from ..cache.placement import Placement
 from ..cache.pool import Pool
+from ..cache.record import LiveShards, Record
 from ..cache.shard import Shard
 from ..combine.topology import Topology
 from ..errors import CacheFull, Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
-from .backend import Backend, LiveShards, Placed
-from .catalog import Catalog, Record
-from .preconditions import check_kept, check_keys, check_within, claims_for
+from ..snapshot.transfer import Steps, Transfer
+from .backend import Backend, Placed
+from .catalog import Catalog
+from .preconditions import check_capturable, check_kept, check_keys, check_not_torn, check_within, claims_for
+from .storage import Storage
 
+TRANSFER_POLL_SECONDS = 0.005
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -55,10 +59,13 @@ def operation(
 class Core:
     """The `Driver` that does the work."""
 
-    def __init__(self, topology: Topology, backend: Backend) -> None:
-        self.topology, self.backend, self.catalog = topology, backend, Catalog()
-        self._pool = Pool(backend, backend.capacity)
+    def __init__(self, topology: Topology, backend: Backend, state_dir: Path | None) -> None:
+        self.topology, self.backend, self._pool = topology, backend, Pool(backend, backend.capacity)
+        self.catalog = Catalog(self._pool, topology.rank, topology.size)
         self._admission = Admission(self._pool, topology.gather)
+        self.storage = Storage(state_dir, backend, self.catalog, self._admission)
+        self.transfer: Transfer | None = None
+        self.may_checkpoint = False  # at any moment between two calls
         self.lost: str | None = None
         self.pulled: list[LiveShards] = []  # live shards that this call has read, and must write back
         self._closed = False
@@ -83,16 +90,17 @@ class Core:
         return record
 
     @operation
-    def create(self, geometry: Geometry, name: str | None) -> int:
-        self.catalog.check_unused(name)
-        placement = Placement(self.topology.size, self.catalog.next_number % self.topology.size)
-        shards = [Shard(self._pool, geometry.layout, placement, self.topology.rank) for _ in range(geometry.layers)]
-        return self.catalog.add(Record(geometry, shards, name))
+    def create(self, geometry: Geometry, name: str | None, metadata: str) -> int:
+        self.catalog.check_room([name], geometry.layers)
+        return self.catalog.add(self.catalog.new_record(geometry, name, metadata, self.catalog.next_number))
 
     @operation
-    def open(self, name: str) -> tuple[int, Geometry]:
-        number = self.catalog.find(name)
-        return number, self.catalog.get(number).geometry
+    def open(self, name: str) -> Handle:
+        return self.handle(self.catalog.find(name))
+
+    def handle(self, sequence: int) -> Handle:
+        record = self.catalog.get(sequence)
+        return Handle(sequence, record.geometry, record.metadata)
 
     @operation
     def names(self) -> list[str]:
@@ -129,6 +137,7 @@ class Core:
         check_kept("read from", start if start < stop else shard.length, shard)
         dims = geometry.head_dim, geometry.value_dim
         k, v = (np.zeros((stop - start, geometry.kv_heads, dim), geometry.read_dtype) for dim in dims)
+        self.backend.synchronize()
         shard.read_into(k, v, start)
         self.topology.join_disjoint(k)
         self.topology.join_disjoint(v)
@@ -147,20 +156,17 @@ class Core:
         ]
         self._admission.admit([(shard, length, reserved) for shard, reserved in cuts if reserved > length])
         for shard, reserved in cuts:
-            shard.length, shard.reserved = length, reserved
-            shard.release_beyond(max(length, reserved))
+            shard.truncate(length, reserved)
+        record.torn_at = min(record.torn_at, length)
 
     @operation
     def fork(self, sequence: int, length: int | None, name: str | None) -> int:
         self._enter("fork")
         record = self._record(sequence)
-        self.catalog.check_unused(name)
+        self.catalog.check_room([name], len(record.shards))
         if length is not None:
             check_within("fork at", length, record)
-        limit = MAX_TOKENS if length is None else length
-        return self.catalog.add(
-            Record(record.geometry, [shard.fork(min(shard.length, limit)) for shard in record.shards], name)
-        )
+        return self.catalog.add(record.fork(MAX_TOKENS if length is None else length, name))
 
     @operation
     def reserve(self, sequence: int, tokens: int) -> None:
@@ -181,19 +187,19 @@ class Core:
         record = self.catalog.remove(sequence)
         if record.live:
             record.live.retire()
-        for shard in record.shards:
-            shard.release_beyond(0)
+        record.release()
 
     @operation
     def append(self, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
         self._enter("append", k)
         record = self._record(sequence)
         shard = record.shards[layer]
+        check_not_torn(record, shard, at)
         k, v = self._take_tokens(shard, k, v)
         self._admission.admit(claims_for(shard, k.shape[0], at))
         self.backend.store(shard, shard.length, k, v)
         shard.length += k.shape[0]
-        record.drop_old_tokens(layer)
+        record.drop_old_tokens(layer, self.may_checkpoint)
 
     def _take_tokens(self, shard: Shard, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         dtype = shard.layout.dtype
@@ -203,6 +209,9 @@ class Core:
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
         self._enter("a call this large")
         shards = [self._record(sequence).shards[layer] for sequence in sequences]
+        for sequence, shard, count, length in zip(sequences, shards, tokens, at, strict=True):
+            if count:
+                check_not_torn(self.catalog.get(sequence), shard, length)
         self._admission.admit([claim for entry in zip(shards, tokens, at, strict=True) for claim in claims_for(*entry)])
         for shard, count in zip(shards, tokens, strict=True):
             shard.promised = count
@@ -221,14 +230,13 @@ class Core:
         self.backend.enter(None)
         shards = [self._record(sequence).shards[layer] for sequence in sequences]
         complete = all(shard.filled == shard.promised for shard in shards)
-        for shard in shards:
-            if commit and complete:
+        for sequence, shard in zip(sequences, shards, strict=True):
+            if commit and complete and shard.filled:
                 shard.length += shard.filled
+                self.catalog.get(sequence).drop_old_tokens(layer, self.may_checkpoint)
             elif shard.promised:
                 shard.release_beyond(max(shard.length, shard.reserved))
             shard.filled = shard.promised = 0
-        for sequence in sequences:
-            self.catalog.get(sequence).drop_old_tokens(layer)
         if commit and not complete:
             raise InvalidRequest("the upload was committed before all of its tokens had come, and has been dropped")
 
@@ -249,6 +257,8 @@ class Core:
             shard = record.shards[work.layer]
             length = shard.length if work.later is None else shard.length + shard.filled
             new_tokens = work.k.shape[0] if work.k else 0
+            if record.torn_at and new_tokens:
+                check_not_torn(record, shard, work.at)
             if work.at is not None or length + new_tokens > shard.writable:
                 claims += claims_for(shard, new_tokens, work.at)
             if work.q.shape[0] > new_tokens or work.later or options.sights or shard.kept_from:
@@ -267,7 +277,7 @@ class Core:
                     shard.length += work.k.shape[0]
                     record = self.catalog.records[work.sequence]
                     if record.geometry.retain:
-                        record.drop_old_tokens(work.layer)
+                        record.drop_old_tokens(work.layer, self.may_checkpoint)
         return result
 
     @operation
@@ -286,25 +296,74 @@ class Core:
         return largest(found, np.broadcast_to(np.arange(start, stop, dtype=np.int32), found.shape), top)
 
     def _live_address(self, record: Record, work: Work, new_tokens: int, options: Options) -> int:
-        shard, retain = record.shards[work.layer], record.geometry.retain
-        if not fits_one_step([work], record.geometry, options._replace(sights=())):
-            raise InvalidRequest("a call this large cannot be part of a CUDA graph: only one that fits one step can")
-        if any(sight.blocks for sight in options.sights):
-            raise InvalidRequest("blocks cannot be part of a CUDA graph, since its shape depends on the length")
-        if retain and (kept := retain[work.layer]) and (options.window or MAX_TOKENS) > kept + 1:
-            raise InvalidRequest(f"in a CUDA graph, a layer that retains {kept} tokens needs a window within those")
-        if work.at is not None:
-            raise InvalidRequest("at= cannot be part of a CUDA graph, whose replays find another length each time")
-        if new_tokens and shard.length + new_tokens > shard.reserved:
-            raise InvalidRequest("a captured decode cannot allocate: call reserve(tokens) before the capture")
+        check_capturable(record, work, new_tokens, options)
         record.live = record.live or self.backend.make_live(record.shards)
         return record.live.address(work.layer)
 
+    @operation
+    def begin_transfer(self, steps: Steps) -> None:
+        """`advance_transfer` must follow until it is done. Other operations may come between."""
+        self._enter("a save or load")
+        self.transfer = Transfer(steps, self.topology.gather)
+
+    @operation
+    def advance_transfer(self, patience: float) -> tuple[bool, Any]:
+        """Whether it is done, and its result."""
+        self.backend.enter(None)
+        transfer = self.transfer
+        assert transfer
+        try:
+            done = transfer.advance(patience)
+        except BaseException:
+            self._abandon_transfer()
+            raise
+        self.transfer = None if done else transfer
+        return done, transfer.result
+
+    def _abandon_transfer(self) -> None:
+        if self.transfer:
+            self.transfer.abandon()
+            self.transfer = None
+
+    def run_transfer(self, steps: Steps) -> Any:
+        try:
+            self.begin_transfer(steps)
+            while not (progress := self.advance_transfer(TRANSFER_POLL_SECONDS))[0]:
+                pass
+        finally:
+            self._abandon_transfer()  # after Ctrl-C
+        return progress[1]
+
+    def saving(self, sequence: int, snapshot: str) -> Steps:
+        yield from self.storage.save(self._record(sequence), snapshot)
+
+    def checkpointing(self) -> Steps:
+        for record in self.catalog.records.values():
+            if record.live and record.name is not None:
+                record.live.pull()
+        yield from self.storage.checkpoint()
+
+    def save(self, sequence: int, snapshot: str) -> None:
+        self.run_transfer(self.saving(sequence, snapshot))
+
+    def load(self, snapshot: str, name: str | None) -> Handle:
+        return self.handle(self.run_transfer(self.storage.load(snapshot, name)))
+
     def close(self) -> None:
+        try:
+            if not self.lost and self.storage.wants_checkpoint:
+                self.run_transfer(self.checkpointing())
+        finally:
+            self.shut_down()
+
+    def shut_down(self) -> None:
+        """`close` without the checkpoint, for which every rank would have to be here."""
         if self._closed:
             return
         self._closed, was_lost, self.lost = True, self.lost, "the engine is closed"
-        self.catalog = Catalog()
+        self._abandon_transfer()
+        self.storage.close()
+        self.catalog.clear()
         self.backend.close()
         self.backend.tree.leave()
         if not was_lost:  # else a collective may still be pending

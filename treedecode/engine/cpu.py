@@ -54,6 +54,9 @@ class CpuBackend(Backend):
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
         return self.blocks[blocks]
 
+    def write_blocks(self, blocks: np.ndarray, contents: np.ndarray) -> None:
+        self.blocks[blocks, : contents.shape[1]] = contents
+
     def take_tokens(self, what: str, tokens: Tensor, dtype: str) -> Tensor:
         array = super().take_tokens(what, tokens, dtype).to_host()
         return HostTensor(array if array.strides[2] == array.itemsize else np.ascontiguousarray(array), tokens.like)

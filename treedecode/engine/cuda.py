@@ -12,6 +12,7 @@ from ..api.driver import Work
 from ..api.options import Options
 from ..api.tensors import GpuTensor, Tensor, cast_like, empty_like, from_host
 from ..cache.pool import Table
+from ..cache.record import LiveShards
 from ..cache.shard import Shard
 from ..combine.gpu import GpuTree
 from ..combine.host import HostTree
@@ -26,8 +27,8 @@ from ..kernels.layout import Layout
 from ..settings import Settings
 from ..sizes import format_size
 from . import resources
-from .backend import Backend, LiveShards, Placed, finish_on_host, store_fields, work_fields
-from .cuda_memory import DeviceShards, DeviceTable, Staging
+from .backend import Backend, Placed, finish_on_host, store_fields, work_fields
+from .cuda_memory import BlockCopier, DeviceShards, DeviceTable, Staging
 from .cuda_prefill import Prefill, hooks_for
 from .cuda_streams import Streams
 
@@ -49,6 +50,7 @@ class CudaBackend(Backend):
         self.device = f"cuda:{self.index}"
         self.description = topology.together(self._open_device)
         self.streams, self._staging, self._table_memory = Streams(self.index), Staging(), cupy.cuda.MemoryPool()
+        self._copier = BlockCopier(self.index)
         self._portable = settings.kernel == "portable"
         self.attention = Attention(self._portable)
         self._weights_kernel = functools.cache(functools.partial(WeightsKernel, self.attention.gpu, self._portable))
@@ -184,11 +186,10 @@ class CudaBackend(Backend):
         runtime.memcpyAsync(*addresses, abi.BLOCK_BYTES, runtime.memcpyDeviceToDevice, self.streams.current)
 
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
-        copies, stream = np.empty((len(blocks), abi.BLOCK_BYTES), np.uint8), self.streams.current
-        for copy, block in zip(copies, blocks.tolist(), strict=True):
-            runtime.memcpyAsync(copy.ctypes.data, self._block(block), copy.size, runtime.memcpyDeviceToHost, stream)
-        runtime.streamSynchronize(stream)
-        return copies
+        return self._copier.read(self.pool_address, blocks)
+
+    def write_blocks(self, blocks: np.ndarray, contents: np.ndarray) -> None:
+        self._copier.write(self.pool_address, blocks, contents)
 
     def store(self, shard: Shard, length: int, k: Tensor, v: Tensor) -> None:
         before, after = (shard.placement.local_tokens(shard.rank, stop) for stop in (length, length + k.shape[0]))

@@ -1,6 +1,7 @@
-"""Host data as a GPU rank's kernels see it: page tables, live shards and staged arrays."""
+"""Host data as a GPU rank's kernels see it: page tables, live shards, blocks and staged arrays."""
 
 import functools
+import itertools
 import struct
 from typing import Any
 
@@ -69,6 +70,36 @@ class DeviceShards:
         packed = np.frombuffer(b"".join(SHARD.pack(*entry) for entry in entries), np.uint8)
         runtime.memcpyAsync(self._memory.ptr, packed.ctypes.data, packed.size, runtime.memcpyHostToDevice, stream)
         runtime.streamSynchronize(stream)
+
+
+class BlockCopier:
+    """Moves blocks between the pool and the host on a stream of its own, for any thread."""
+
+    def __init__(self, device: int) -> None:
+        self._device, self._stream = device, cupy.cuda.Stream(non_blocking=True)
+
+    def read(self, pool: int, blocks: np.ndarray) -> np.ndarray:
+        contents = np.empty((len(blocks), abi.BLOCK_BYTES), np.uint8)
+        for on_gpu, on_host, size in self._stretches(pool, blocks, contents):
+            runtime.memcpyAsync(on_host, on_gpu, size, runtime.memcpyDeviceToHost, self._stream.ptr)
+        runtime.streamSynchronize(self._stream.ptr)
+        return contents
+
+    def write(self, pool: int, blocks: np.ndarray, contents: np.ndarray) -> None:
+        if spare := abi.BLOCK_BYTES - contents.shape[1]:
+            contents = np.pad(contents, [(0, 0), (0, spare)])
+        for on_gpu, on_host, size in self._stretches(pool, blocks, contents):
+            runtime.memcpyAsync(on_gpu, on_host, size, runtime.memcpyHostToDevice, self._stream.ptr)
+        runtime.streamSynchronize(self._stream.ptr)
+
+    def _stretches(self, pool: int, blocks: np.ndarray, contents: np.ndarray) -> list[tuple[int, int, int]]:
+        """Adjacent blocks go in one copy."""
+        runtime.setDevice(self._device)
+        bounds, size = [0, *(np.flatnonzero(np.diff(blocks) != 1) + 1).tolist(), len(blocks)], abi.BLOCK_BYTES
+        return [
+            (pool + int(blocks[first]) * size, contents.ctypes.data + first * size, (stop - first) * size)
+            for first, stop in itertools.pairwise(bounds)
+        ]
 
 
 class Staging:

@@ -1,9 +1,12 @@
 """The store inside the caller's own MPI program."""
 
+import logging
 from typing import Any
 
 from ..api.store import Store
 from ..settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class Engine(Store):
@@ -17,6 +20,13 @@ class Engine(Store):
         settings = Settings.parse(flags)
         from .startup import start  # loads MPI, which importing treedecode must not
 
-        core = start(comm, settings)
-        super().__init__(core)
-        self.device = core.backend.device
+        self._core = start(comm, settings)
+        super().__init__(self._core)
+        self.device = self._core.backend.device
+
+    def __exit__(self, *exception: object) -> None:
+        if exception[0] and self._core.topology.size > 1:  # the other ranks may not be coming
+            if self._core.storage.wants_checkpoint and not self._core.lost:
+                log.warning("the engine ends on an exception, and so without a checkpoint")
+            self._core.shut_down()
+        self.close()

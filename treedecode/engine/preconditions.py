@@ -1,12 +1,12 @@
 """The checks of a call that depend on what its sequence holds."""
 
-from ..api.driver import Work
+from ..api.driver import Work, fits_one_step
 from ..api.geometry import MAX_TOKENS
 from ..api.options import Options
 from ..cache.admission import Claim
+from ..cache.record import Record
 from ..cache.shard import Shard
 from ..errors import CacheFull, InvalidRequest
-from .catalog import Record
 
 
 def claims_for(shard: Shard, tokens: int, at: int | None) -> list[Claim]:
@@ -17,6 +17,15 @@ def claims_for(shard: Shard, tokens: int, at: int | None) -> list[Claim]:
     if stop > MAX_TOKENS:
         raise CacheFull(f"a layer holds at most {MAX_TOKENS} tokens, and this one would have {stop}")
     return [(shard, shard.writable, stop)] if stop > shard.writable else []
+
+
+def check_not_torn(record: Record, shard: Shard, at: int | None) -> None:
+    """Refuses tokens for a layer that a checkpoint caught behind the first one, once that has moved on without it."""
+    if at is None and shard.length < record.torn_at < record.shards[0].length:
+        raise InvalidRequest(
+            f"this sequence was checkpointed between two layers, and this layer lacks the tokens from {shard.length} "
+            f"to {record.torn_at}: truncate({shard.length}) and go on from there, or pass at= if that is as intended"
+        )
 
 
 def check_keys(work: Work, options: Options, index: int, shard: Shard, length: int) -> None:
@@ -47,3 +56,17 @@ def check_within(action: str, length: int, record: Record) -> None:
     longest = max(shard.length for shard in record.shards)
     if length > longest:
         raise InvalidRequest(f"cannot {action} {length} tokens: the longest layer's length is {longest}")
+
+
+def check_capturable(record: Record, work: Work, new_tokens: int, options: Options) -> None:
+    shard, retain = record.shards[work.layer], record.geometry.retain
+    if not fits_one_step([work], record.geometry, options._replace(sights=())):
+        raise InvalidRequest("a call this large cannot be part of a CUDA graph: only one that fits one step can")
+    if any(sight.blocks for sight in options.sights):
+        raise InvalidRequest("blocks cannot be part of a CUDA graph, since its shape depends on the length")
+    if retain and (kept := retain[work.layer]) and (options.window or MAX_TOKENS) > kept + 1:
+        raise InvalidRequest(f"in a CUDA graph, a layer that retains {kept} tokens needs a window within those")
+    if work.at is not None:
+        raise InvalidRequest("at= cannot be part of a CUDA graph, whose replays find another length each time")
+    if new_tokens and shard.length + new_tokens > shard.reserved:
+        raise InvalidRequest("a captured decode cannot allocate: call reserve(tokens) before the capture")

@@ -1,11 +1,12 @@
 """Puts an engine together: topology, device, memory and combine."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import checks
 from ..combine.world import library_name, load_mpi, world
-from ..errors import InvalidRequest, Unavailable
+from ..errors import Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
 from ..settings import Settings
 from ..sizes import format_size
@@ -30,6 +31,8 @@ def start(comm: Any, settings: Settings) -> "Core":
 
     topology = Topology(comm, settings.ranks_per_node, settings.rank_timeout)
     _check_agreement(topology, settings)
+    if state_dir := settings.state_dir:
+        topology.together(lambda: _make(state_dir))
     backend_class: type[Backend]
     if _uses_gpus(topology, settings.device_kind):
         from .cuda import CudaBackend as backend_class
@@ -41,14 +44,33 @@ def start(comm: Any, settings: Settings) -> "Core":
         cache = format_size(backend.capacity * BLOCK_BYTES)
         log.info("%s; rank 0 runs on %s with a cache of %s", ranks, backend.description, cache)
         log.info("combine: %s (%s)", *backend.combine_path)
-    return Core(topology, backend)
+    core = Core(topology, backend, state_dir)
+    if settings.restore:
+        try:
+            core.run_transfer(core.storage.claim_checkpoints(restore=True))
+        except Error:
+            core.shut_down()
+            raise
+    return core
 
 
 def _check_agreement(topology: "Topology", settings: Settings) -> None:
-    shared = {"device": settings.device_kind, "ranks_per_node": settings.ranks_per_node, "combine": settings.combine}
+    shared: dict[str, Any] = {
+        "device": settings.device_kind,
+        "ranks_per_node": settings.ranks_per_node,
+        "combine": settings.combine,
+    }
+    shared |= {"state_dir": settings.state_dir and str(settings.state_dir), "restore": settings.restore}
     for rank, theirs in enumerate(topology.gather(shared)):
         if theirs != shared:
             raise InvalidRequest(f"ranks must agree on these flags, but rank {rank} has {theirs} against {shared}")
+
+
+def _make(state_dir: Path) -> None:
+    try:
+        state_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidRequest(f"cannot use {state_dir} as the state directory ({error.strerror})") from error
 
 
 def _uses_gpus(topology: "Topology", device: str) -> bool:

@@ -4,7 +4,9 @@ import struct
 
 import numpy as np
 
-from .abi import BLOCK_BYTES, DTYPE_CODES, NUMPY_DTYPES, PAGE_TILES, STATE_TRAILER, TILE_TOKENS
+from .abi import BLOCK_BYTES, DTYPE_CODES, NUMPY_DTYPES, PAGE_TILES, PAGE_TOKENS, STATE_TRAILER, TILE_TOKENS
+
+COPY_BYTES = 1 << 20  # pages are rearranged in chunks that stay in a core's cache
 
 
 def divide_up(a: int, b: int) -> int:
@@ -36,6 +38,12 @@ class Layout:
         self.block_tiles = BLOCK_BYTES // self.tile_bytes
         self.page_tiles = PAGE_TILES * kv_heads
         self.state_width = self.stored_dims[1] + STATE_TRAILER
+        self.row_bytes = {"scales": 8} if self.quantized else {}  # of one token and head, unpadded
+        self.row_bytes["k"] = head_dim * self.item_bytes
+        if not values_in_keys:
+            self.row_bytes["v"] = value_dim * self.item_bytes
+        self.page_bytes = PAGE_TOKENS * kv_heads * sum(self.row_bytes.values())
+        self.chunk_pages = max(COPY_BYTES // (self.page_tiles * self.tile_bytes), 1)
         offsets = self.values_offset, self.value_stride, self.scales_offset, self.tile_bytes, self.block_tiles
         self.packed = struct.pack("9i", DTYPE_CODES[dtype], self.item_bytes, *self.stored_dims, *offsets)
 
@@ -46,22 +54,34 @@ class Layout:
     def blocks_for(self, pages: int) -> int:
         return divide_up(pages * self.page_tiles, self.block_tiles)
 
-    def unpack(self, blocks: np.ndarray, first_page: int, pages: int) -> tuple[np.ndarray, np.ndarray]:
-        """Keys and values [pages, PAGE_TOKENS, kv_heads, dim] from the bytes of the blocks that hold those pages.
+    def tiles_in(self, blocks: np.ndarray) -> np.ndarray:
+        """A view [block, tile, byte] of the bytes of some blocks."""
+        return blocks[:, : self.block_tiles * self.tile_bytes].reshape(len(blocks), self.block_tiles, self.tile_bytes)
 
-        8-bit codes come back as the float32 values that they stand for.
-        """
-        tiles = blocks[:, : self.block_tiles * self.tile_bytes].reshape(-1, self.tile_bytes)
-        tiles = tiles[first_page * self.page_tiles % self.block_tiles :][: pages * self.page_tiles]
+    def rows_in(self, tiles: np.ndarray) -> dict[str, np.ndarray]:
+        """For each of `row_bytes`, a view [page, PAGE_TILES, TILE_TOKENS, head, byte] of whole pages' tiles."""
+        spans = {
+            "scales": slice(self.scales_offset, self.tile_bytes),
+            "k": slice(0, self.values_offset or self.scales_offset),
+            "v": slice(self.values_offset, self.scales_offset),
+        }
+        shape = len(tiles) // self.page_tiles, self.kv_heads, PAGE_TILES, TILE_TOKENS, -1
+        return {
+            name: tiles[:, spans[name]].reshape(shape)[..., :size].transpose(0, 2, 3, 1, 4)
+            for name, size in self.row_bytes.items()
+        }
 
-        def by_token(start: int, stop: int, dtype: np.dtype) -> np.ndarray:
-            rows = np.ascontiguousarray(tiles[:, start:stop]).view(dtype)
-            return rows.reshape(pages, self.kv_heads, PAGE_TILES * TILE_TOKENS, -1).swapaxes(1, 2)
+    def new_pages(self, count: int) -> dict[str, np.ndarray]:
+        """For each of `row_bytes`, room [page, token, head, byte]."""
+        shape = count, PAGE_TOKENS, self.kv_heads
+        return {name: np.empty((*shape, size), np.uint8) for name, size in self.row_bytes.items()}
 
-        k = by_token(0, self.values_offset or self.scales_offset, NUMPY_DTYPES[self.dtype])[..., : self.head_dim]
-        v = by_token(self.values_offset, self.scales_offset, NUMPY_DTYPES[self.dtype])[..., : self.value_dim]
+    def keys_and_values(self, pages: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """8-bit codes come back as the float32 values that they stand for."""
+        k = pages["k"].view(NUMPY_DTYPES[self.dtype])
+        v = k[..., : self.value_dim] if self.values_in_keys else pages["v"].view(k.dtype)
         if not self.quantized:
             return k, v
-        scales = by_token(self.scales_offset, self.tile_bytes, NUMPY_DTYPES["float32"])
+        scales = pages["scales"].view(np.float32)
         with np.errstate(all="ignore"):  # slots beyond the length hold stale bytes
             return k.astype(np.float32) * scales[..., :1], v.astype(np.float32) * scales[..., 1:]

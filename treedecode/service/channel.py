@@ -1,17 +1,20 @@
 """A client's connection: one request at a time, and no wait longer than the allowed silence."""
 
+import contextlib
 import os
 import select
 import socket
+import struct
 import time
 
 import numpy as np
 
-from ..errors import Error, Unavailable
+from ..errors import BY_NAME, Error, Unavailable
 from . import protocol
 from .protocol import Frame, Header
 
 SPIN_SECONDS = 5e-4  # waking a sleeping process can take as long as a short step
+RESET_ON_CLOSE = struct.pack("2i", 1, 0)
 
 
 class Channel:
@@ -22,10 +25,10 @@ class Channel:
         except (OSError, UnicodeError) as error:
             raise Unavailable(f"no service answers at {self._where} ({error}): is it running?") from error
         protocol.tune(self._socket)
-        self._reader = protocol.FrameReader(self._socket, protocol.MAX_FRAME_BYTES)
+        self._reader = protocol.FrameReader(self._socket, protocol.REPLY)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
-        self._spin = False
+        self._spin, self._pid = False, os.getpid()
         self.closed: str | None = None  # why
         try:
             self.request({"op": "hello", "version": protocol.VERSION, "token": token})
@@ -37,17 +40,22 @@ class Channel:
         """The reply's arrays last until the next request."""
         if self.closed:
             raise Unavailable(self.closed)
+        if os.getpid() != self._pid:
+            raise Unavailable("this client belongs to the process that was forked: connect again in this one")
         parts = protocol.encode(header, arrays or [])
         try:
             reply = self._exchange(parts)
         except BaseException as error:
-            # The reply may still come, and must never be taken for another request's.
+            # The reply may still come, and must never be taken for another request's. A reset overtakes the
+            # request if that is still on its way, so it cannot take effect after the caller has looked and retried.
+            with contextlib.suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             self.close(f"the connection to {self._where} was lost ({str(error) or repr(error)}): connect again")
             if isinstance(error, OSError | EOFError | protocol.ProtocolError):
                 raise Unavailable(self.closed) from error
             raise
         if "error" in reply.header:
-            raise protocol.ERRORS.get(reply.header["error"], Error)(reply.header.get("message"))
+            raise BY_NAME.get(reply.header["error"], Error)(reply.header.get("message"))
         return reply
 
     def _exchange(self, parts: list[protocol.Part]) -> Frame:

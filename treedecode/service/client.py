@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..api.driver import Work
+from ..api.driver import Handle, Work
 from ..api.geometry import Geometry
 from ..api.options import DEFAULTS, Options
 from ..api.rounding import host_queries, host_tokens
@@ -55,13 +55,18 @@ def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, tim
             f"the service of {endpoint} listens only on the loopback of another node, {found.node}: run the client "
             "there, reach it through an SSH tunnel, or start it with --host"
         )
-    return Channel(found.host, found.port, found.token if token is None else token, timeout)
+    try:
+        return Channel(found.host, found.port, found.token if token is None else token, timeout)
+    except Unavailable as error:
+        if isinstance(error.__cause__, ConnectionRefusedError):
+            raise Unavailable(f"the endpoint file {endpoint} is stale: its service has ended. Start another") from error
+        raise
 
 
-def stop_service(endpoint: str | os.PathLike[str] | None, timeout: float) -> None:
+def stop_service(endpoint: str | os.PathLike[str] | None, timeout: float, checkpoint: bool = True) -> None:
     """Returns once the service has withdrawn its endpoint file and closed its connections."""
     with contextlib.closing(open_channel(endpoint, None, timeout)) as channel:
-        channel.request({"op": "stop"})
+        channel.request({"op": "stop", "checkpoint": checkpoint})
         with contextlib.suppress(Unavailable):
             channel.request({"op": "names"})  # is answered only by the service's farewell
 
@@ -78,25 +83,33 @@ class RemoteDriver:
 
     def __init__(self, channel: Channel, before_close: Callable[[], None] | None) -> None:
         self._channel, self._before_close = channel, before_close
-        self._dtypes: dict[int, str] = {}
+        self._dtypes: dict[int, str] = {}  # of the sequences that this client has not freed
 
     def _call(self, op: str, **fields: Any) -> dict[str, Any]:
         return self._channel.request({"op": op, **fields}).header
 
     def _rounded(self, sequence: int, k: Tensor, v: Tensor) -> list[np.ndarray]:
-        dtype = self._dtypes[sequence]
+        dtype = self._dtypes.get(sequence, "float32")  # the service refuses a freed one
         return [host_tokens("k", k, dtype), host_tokens("v", v, dtype)]
 
-    def create(self, geometry: Geometry, name: str | None) -> int:
-        sequence = self._call("create", geometry=geometry.as_dict(), name=name)["sequence"]
+    def create(self, geometry: Geometry, name: str | None, metadata: str) -> int:
+        sequence = self._call("create", geometry=geometry.as_dict(), name=name, metadata=metadata)["sequence"]
         self._dtypes[sequence] = geometry.dtype
         return sequence
 
-    def open(self, name: str) -> tuple[int, Geometry]:
-        reply = self._call("open", name=name)
-        sequence, geometry = reply["sequence"], Geometry.from_dict(reply["geometry"])
-        self._dtypes[sequence] = geometry.dtype
-        return sequence, geometry
+    def _handle(self, reply: dict[str, Any]) -> Handle:
+        handle = Handle(reply["sequence"], Geometry.from_dict(reply["geometry"]), reply["metadata"])
+        self._dtypes[handle.number] = handle.geometry.dtype
+        return handle
+
+    def open(self, name: str) -> Handle:
+        return self._handle(self._call("open", name=name))
+
+    def save(self, sequence: int, snapshot: str) -> None:
+        self._call("save", sequences=[sequence], snapshot=snapshot)
+
+    def load(self, snapshot: str, name: str | None) -> Handle:
+        return self._handle(self._call("load", snapshot=snapshot, name=name))
 
     def names(self) -> list[str]:
         return self._call("names")["names"]
@@ -120,6 +133,7 @@ class RemoteDriver:
 
     def free(self, sequence: int) -> None:
         self._call("free", sequences=[sequence])
+        self._dtypes.pop(sequence, None)
 
     def read(self, sequence: int, layer: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         header = {"op": "read", "sequences": [sequence], "layer": layer, "start": start, "stop": stop}

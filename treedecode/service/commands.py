@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..api.driver import Work, check_batch, check_options, fits_one_step, step_rows
+from ..api.driver import Handle, Work, check_batch, check_options, fits_one_step, step_rows
 from ..api.geometry import MAX_TOKENS, Geometry
+from ..api.metadata import checked_text
 from ..api.options import Options
 from ..api.sequence import optional_count, optional_name, token_count
 from ..api.tensors import KERNEL_CODES, HostTensor
@@ -18,6 +19,8 @@ from .wire_options import decode_options
 
 if TYPE_CHECKING:
     from ..engine.core import Core
+
+MAX_NESTING = 8
 
 
 def _list(header: Header, key: str, count: int) -> list[Any]:
@@ -128,12 +131,30 @@ def _weights(core: "Core", frame: Frame) -> Frame:
 def _create(core: "Core", frame: Frame) -> Frame:
     fields = _map(frame.header, "geometry")
     checks.known_keywords("geometry field", fields, Geometry.__dataclass_fields__)
-    return Frame({"sequence": core.create(Geometry.parse(**fields), optional_name(frame.header.get("name")))}, [])
+    name, metadata = optional_name(frame.header.get("name")), checked_text(frame.header.get("metadata", "{}"))
+    return Frame({"sequence": core.create(Geometry.parse(**fields), name, metadata)}, [])
+
+
+def handle_frame(handle: Handle) -> Frame:
+    return Frame({"sequence": handle.number, "geometry": handle.geometry.as_dict(), "metadata": handle.metadata}, [])
 
 
 def _open(core: "Core", frame: Frame) -> Frame:
-    sequence, geometry = core.open(checks.name(frame.header.get("name")))
-    return Frame({"sequence": sequence, "geometry": geometry.as_dict()}, [])
+    return handle_frame(core.open(checks.name(frame.header.get("name"))))
+
+
+def _save(core: "Core", frame: Frame) -> None:
+    core.begin_transfer(core.saving(frame.header["sequences"][0], checks.snapshot_name(frame.header.get("snapshot"))))
+
+
+def _load(core: "Core", frame: Frame) -> None:
+    snapshot, name = checks.snapshot_name(frame.header.get("snapshot")), optional_name(frame.header.get("name"))
+    core.begin_transfer(core.storage.load(snapshot, name))
+
+
+def _advance(core: "Core", frame: Frame) -> Frame:
+    done, result = core.advance_transfer(0)
+    return Frame({"done": done, "result": result}, [])
 
 
 def _fork(core: "Core", frame: Frame) -> Frame:
@@ -190,13 +211,17 @@ class Command(NamedTuple):
     arrays: int = 0  # per sequence
     writes: bool = False  # has to wait for another client's upload
     collective: bool = True  # else rank 0 answers alone
+    transfers: bool = False  # only begins a `Transfer`, which `advance` takes further
 
 
 COMMANDS = {
-    "create": Command(_create, ("geometry", "name")),
+    "create": Command(_create, ("geometry", "name", "metadata")),
     "open": Command(_open, ("name",), collective=False),
     "names": Command(lambda core, _: Frame({"names": core.names()}, []), collective=False),
     "stats": Command(lambda core, _: Frame({"stats": core.stats()}, [])),
+    "describe": Command(lambda core, _: Frame({"named": core.catalog.describe()}, []), collective=False),
+    "save": Command(_save, ("sequences", "snapshot"), transfers=True),
+    "load": Command(_load, ("snapshot", "name"), transfers=True),
     "length": Command(_length, ("sequences", "layer"), collective=False),
     "read": Command(_read, ("sequences", "layer", "start", "stop")),
     "fork": Command(_fork, ("sequences", "length", "name")),
@@ -210,13 +235,20 @@ COMMANDS = {
     "begin": Command(_begin, ("sequences", "layer", "tokens", "at"), batched=True, writes=True),
     "fill": Command(_fill, ("sequences", "layer"), arrays=2),
     "end": Command(_end, ("sequences", "layer", "commit"), batched=True),
-    "stop": Command(lambda core, frame: None),
+    "stop": Command(lambda core, frame: None, ("checkpoint",)),
+}
+# Rank 0 may also send these to the others.
+ALL_COMMANDS = COMMANDS | {
+    "checkpoint": Command(lambda core, _: core.begin_transfer(core.checkpointing())),
+    "advance": Command(_advance),
 }
 
 
 def command_for(frame: Frame) -> Command:
     """Checks what all requests have in common."""
     header = frame.header
+    if checks.nests_deeper(header, MAX_NESTING):
+        raise InvalidRequest(f"a request's header may nest at most {MAX_NESTING} deep")
     command = COMMANDS[checks.choice("op", header.get("op"), COMMANDS)]
     checks.known_keywords("field", header, ("op", *command.fields))
     sequences = header.get("sequences", [])
@@ -234,4 +266,4 @@ def command_for(frame: Frame) -> Command:
 
 def execute(core: "Core", frame: Frame) -> Frame:
     """Runs a frame that has passed `command_for`."""
-    return COMMANDS[frame.header["op"]].run(core, frame) or Frame({}, [])
+    return ALL_COMMANDS[frame.header["op"]].run(core, frame) or Frame({}, [])

@@ -6,23 +6,29 @@ import select
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 from .. import checks
 from ..errors import Error, InvalidRequest, Unauthorized
 from . import protocol
-from .dispatcher import Session, error_frame
 from .protocol import Frame, ProtocolError
+from .session import Session, error_frame
 
 WORKING = protocol.encode({"working": True}, [])
 
 
 class Connection:
-    """Never blocks: what the socket does not take waits in the outbox until it can."""
+    """Never blocks: what the socket does not take waits in the outbox until it can.
 
-    def __init__(self, accepted: socket.socket, poller: select.epoll, token: str) -> None:
+    `admit` is called once the token has been checked, and may refuse.
+    """
+
+    def __init__(
+        self, accepted: socket.socket, poller: select.epoll, token: str, admit: Callable[["Connection"], None]
+    ) -> None:
         protocol.tune(accepted)
-        self.socket, self._poller, self._token = accepted, poller, token
-        self._reader = protocol.FrameReader(accepted, protocol.MAX_HELLO_BYTES)
+        self.socket, self._poller, self._token, self._admit = accepted, poller, token, admit
+        self._reader = protocol.FrameReader(accepted, protocol.HELLO)
         self._outbox: list[protocol.Part] = []
         self._sending = threading.Lock()  # heartbeats come from another thread
         self._watches_output = self._owed_reply = self._reply_in_outbox = False
@@ -30,6 +36,10 @@ class Connection:
         self.greeted = self.closed = False
         self.opened = self.last_active = time.monotonic()
         poller.register(accepted, select.EPOLLIN)
+
+    @property
+    def holds_buffers(self) -> bool:
+        return self._reader.in_mid_frame or bool(self._outbox)
 
     def receive(self) -> Frame | None:
         """Reads what has come, and returns the request if that completes one."""
@@ -41,7 +51,7 @@ class Connection:
             if len(frames) > 1 or self._owed_reply or self._reply_in_outbox:
                 raise ProtocolError("a request was sent before the reply to the last one had been read")
             if self.greeted:
-                self._owed_reply = True
+                self._owed_reply, self.session.asked_at = True, self.last_active
                 return frames[0]
             self._greet(frames[0])
         except (OSError, EOFError):
@@ -62,8 +72,9 @@ class Connection:
             raise InvalidRequest(
                 f"the service speaks protocol version {protocol.VERSION}, not {checks.shown(version)}: upgrade it"
             )
+        self._admit(self)
         self.reply(Frame({"version": protocol.VERSION}, []))
-        self.greeted, self._reader.limit = True, protocol.MAX_FRAME_BYTES
+        self.greeted, self._reader.limits = True, protocol.REQUEST
 
     def reply(self, frame: Frame) -> None:
         with self._sending:
@@ -106,3 +117,4 @@ class Connection:
             self.closed = True
             self._poller.unregister(self.socket)
             self.socket.close()
+        del self.session.reply  # a cycle, which would keep the buffers until the collector comes

@@ -1,91 +1,125 @@
 """Rank 0's order of business: whose sequence is whose, who has to wait, and which steps can share a launch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+import time
+from typing import TYPE_CHECKING, Any
 
 from .. import checks
 from ..engine.catalog import freed
-from ..errors import Error, InvalidRequest, Unavailable
+from ..errors import CacheFull, Error, InvalidRequest, SnapshotError, Unavailable
 from ..kernels.abi import STEP_SEQUENCES
 from . import commands
 from .protocol import Frame
+from .session import Request, Session, Upload, error_frame
+from .transfers import Transfers
+from .turns import Turns
 
 if TYPE_CHECKING:
     from ..engine.core import Core
+    from .metrics import Metrics
     from .relay import Relay
 
 INSIDE_UPLOAD = ("fill", "attend", "weights", "read", "length", "end")
-
-
-class Upload(NamedTuple):
-    sequences: list[int]
-    layer: int
-
-
-@dataclass(eq=False)
-class Session:
-    """A client, as far as the order of requests is concerned."""
-
-    reply: Callable[[Frame], None]
-    unnamed: set[int] = field(default_factory=set)
-    upload: Upload | None = None
-
-
-Request = tuple[Session, Frame]
 StepRequest = tuple[Session, Frame, commands.Step]
 
 
-def error_frame(error: Error) -> Frame:
-    return Frame({"error": type(error).__name__, "message": str(error)}, [])
-
-
 class Dispatcher:
-    def __init__(self, core: "Core", relay: "Relay | None") -> None:
-        self._core, self._relay = core, relay
+    """A client has one request at a time, so no queue here is longer than the list of clients."""
+
+    def __init__(
+        self, core: "Core", relay: "Relay | None", metrics: "Metrics | None", checkpoint_every: float | None
+    ) -> None:
+        self._core, self._relay, self._metrics = core, relay, metrics
         self._holders: dict[int, Session] = {}  # sequences with an open upload
+        self._turns = Turns()
+        self._short_of_room: list[Request] = []  # until the running save lets go of its pages
+        self.transfers = Transfers(core, self.everywhere, checkpoint_every)
         self.waiting: list[Request] = []
-        self.stopping = False
+        self.served_at = 0.0
+        self.stopped = False
+
+    @property
+    def queue_depth(self) -> int:
+        return len(self.waiting) + len(self._short_of_room) + len(self.transfers.queue)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `serve` should be called soon, even if nothing arrives."""
+        return bool(self.waiting) or self.transfers.busy
 
     def serve(self, arrived: list[Request]) -> None:
         """Answers every request that can be answered now, those that have waited first."""
-        requests, self.waiting = self.waiting + arrived, []
+        if self.transfers.busy:
+            self.transfers.advance()
+        if self._short_of_room and not self.transfers.pins_pages:
+            self.waiting, self._short_of_room = self._short_of_room + self.waiting, []
+        requests, self.waiting, self.served_at = self.waiting + arrived, [], time.monotonic()
         steps: dict[tuple[Any, ...], list[StepRequest]] = {}
         for session, frame in requests:
+            if self.stopped:
+                return  # what is changed now would be missing from the last checkpoint
             if frame.memo and not self._holders:  # this very step has passed the checks before
                 steps.setdefault(frame.memo.kind, []).append((session, frame, frame.memo))
-                continue
-            try:
-                command = commands.command_for(frame)
-                self._check_access(session, frame)
-                if command.writes and self._holders and self.blockers(frame):
-                    self.waiting.append((session, frame))
-                elif command.batched and command.arrays:
-                    step = commands.parse_step(self._core, frame)
-                    self._check_later(session, frame, step)
-                    steps.setdefault(step.kind, []).append((session, frame, step))
-                else:
-                    self._run_steps(steps)  # this request might hold or free what those are about
-                    session.reply(self._run(session, frame))
-            except Unavailable:
-                raise
-            except Error as error:
-                session.reply(error_frame(error))
+            else:
+                self._take(session, frame, steps)
         self._run_steps(steps)
+        if self._holders:
+            waiting = {session for session, _ in self.waiting}
+            self._turns.served([session for session, _ in requests if session not in waiting], self.served_at)
+
+    def _take(self, session: Session, frame: Frame, steps: dict[tuple[Any, ...], list[StepRequest]]) -> None:
+        try:
+            command = commands.command_for(frame)
+            self._check_access(session, frame)
+            if self._turns.must_yield(session) if session.upload else command.writes and self.blockers(frame):
+                self.waiting.append((session, frame))
+            elif command.transfers:
+                self.transfers.queue.append((session, frame))
+            elif command.batched and command.arrays:
+                step = commands.parse_step(self._core, frame)
+                self._check_later(session, frame, step)
+                steps.setdefault(step.kind, []).append((session, frame, step))
+            else:
+                self._run_steps(steps)  # this request might hold or free what those are about
+                session.reply(self._run(session, frame))
+        except Unavailable:
+            raise
+        except Error as error:
+            self._refuse(session, frame, error)
+
+    def _refuse(self, session: Session, frame: Frame, error: Error) -> None:
+        if isinstance(error, CacheFull) and self.transfers.pins_pages:
+            self._short_of_room.append((session, frame))
+        else:
+            session.reply(error_frame(error))
 
     def blockers(self, frame: Frame) -> set[Session]:
         return {self._holders[sequence] for sequence in frame.header["sequences"] if sequence in self._holders}
 
+    def blocking_sessions(self) -> set[Session]:
+        return {blocker for session, frame in self.waiting if not session.upload for blocker in self.blockers(frame)}
+
     def disconnect(self, session: Session) -> None:
         """Undoes the client's open upload and frees its unnamed sequences."""
-        self.waiting = [request for request in self.waiting if request[0] is not session]
+        for queue in (self.waiting, self._short_of_room):
+            queue[:] = [request for request in queue if request[0] is not session]
+        self.transfers.forget(session)
         if session.upload:
             self._run(session, Frame({"op": "end", **session.upload._asdict(), "commit": False}, []))
         for sequence in list(session.unnamed):
             self._run(session, Frame({"op": "free", "sequences": [sequence]}, []))
 
+    def stop(self, checkpoint: bool = True) -> None:
+        """Refuses if the last checkpoint fails."""
+        if reason := self.transfers.finish(checkpoint):
+            raise SnapshotError(f"the last checkpoint failed: {reason}")
+        self.stopped = True
+
     def release_workers(self) -> None:
         self._tell_workers(Frame({"op": "stop"}, []))
+
+    def everywhere(self, frame: Frame) -> Frame:
+        self._tell_workers(frame)
+        return commands.execute(self._core, frame)
 
     def _tell_workers(self, frame: Frame) -> None:
         if self._relay:
@@ -117,7 +151,7 @@ class Dispatcher:
     def _run(self, session: Session, frame: Frame) -> Frame:
         header, op = frame.header, frame.header["op"]
         if op == "stop":
-            self.stopping = True
+            self.stop(checks.flag("checkpoint", header.get("checkpoint", True)))
             return Frame({}, [])
         if commands.COMMANDS[op].collective:
             self._tell_workers(frame)
@@ -154,8 +188,12 @@ class Dispatcher:
 
     def _run_batch(self, batch: list[StepRequest]) -> None:
         """One launch and one combine for several clients."""
+        if metrics := self._metrics:
+            metrics.begin_step([session for session, _, _ in batch])
         if self._relay:
             self._relay.send(_merged([frame for _, frame, _ in batch]) if batch[1:] else batch[0][1])
+        if metrics:
+            metrics.end_phase("relay")
         try:
             out, lse = self._core.step([work for _, _, step in batch for work in step.works], batch[0][2].options)
         except Unavailable:
@@ -163,16 +201,20 @@ class Dispatcher:
         except Error as error:
             # A refused step changes nothing, so each can be tried alone and only the guilty ones fail.
             if len(batch) == 1:
-                batch[0][0].reply(error_frame(error))
+                self._refuse(*batch[0][:2], error)
             else:
                 for request in batch:
                     self._run_batch([request])
             return
+        if metrics:
+            metrics.end_phase("attend")
         start = 0
         for session, _, step in batch:
             stop = start + step.tokens
             session.reply(Frame({}, [out[start:stop]] if lse is None else [out[start:stop], lse[start:stop]]))
             start = stop
+        if metrics:
+            metrics.end_phase("reply")
 
 
 def _merged(frames: list[Frame]) -> Frame:

@@ -5,10 +5,12 @@ import ipaddress
 import json
 import os
 import socket
+import subprocess
 import tempfile
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .. import checks
 from ..errors import Error, InvalidRequest, Unavailable
@@ -18,6 +20,9 @@ DEFAULT_FILE = "treedecode-endpoint.json"
 TOUCH_SECONDS = 10  # a service touches its file this often, so that other nodes can tell that it lives
 STALE_SECONDS = 60
 PROBE_SECONDS = 2
+# Reads the file's content, waits for the service's end to close the pipe, and removes the file if it is still that.
+JANITOR = 'IFS= read -r ours; read -r nothing; [ "$(cat "$1")" = "$ours" ] && rm -f "$1"'
+_janitors: list[subprocess.Popen[bytes]] = []
 
 
 def default_endpoint() -> str:
@@ -56,9 +61,11 @@ class Endpoint:
 
     def publish(self, path: Path) -> None:
         clear_stale(path)
+        content = json.dumps(asdict(self))
+        _remove_after_exit(path, content)
         try:
             with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".treedecode-") as file:  # mode 0600
-                json.dump(asdict(self), file)
+                file.write(content)
                 file.flush()
                 os.link(file.name, path)  # unlike a rename, this fails if another service was quicker
         except OSError as error:
@@ -68,6 +75,15 @@ class Endpoint:
         with contextlib.suppress(Error, OSError):
             if Endpoint.read(path) == self:
                 path.unlink()
+
+
+def _remove_after_exit(path: Path, content: str) -> None:
+    """Also after SIGKILL, which is how a launcher ends all ranks once one has died."""
+    command = ["/bin/sh", "-c", JANITOR, "treedecode-janitor", str(path)]
+    streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    _janitors.append(janitor := subprocess.Popen(command, bufsize=0, start_new_session=True, **streams))
+    assert janitor.stdin
+    janitor.stdin.write(f"{content}\n".encode())
 
 
 def clear_stale(path: Path) -> None:

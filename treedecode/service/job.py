@@ -1,118 +1,112 @@
 """A service from start to exit, on every rank. Whatever goes wrong on one rank ends them all."""
 
 import contextlib
-import ipaddress
+import dataclasses
 import logging
-import os
-import secrets
 import signal
-import socket
 import time
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..combine.world import world
+from ..combine.world import load_mpi, world
 from ..engine.startup import start
 from ..errors import Error, Unavailable
 from ..settings import Settings
-from . import commands, endpoint
-from .dispatcher import Dispatcher
-from .endpoint import Endpoint
-from .server import Server, listen
+from . import commands
+from .endpoint import Endpoint, clear_stale
+from .leader import Leader
+from .options import ServiceOptions
 
 if TYPE_CHECKING:
     from ..engine.core import Core
     from .relay import Relay
+    from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+LEAST_WAIT_SECONDS = 600
 
 
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int
-    endpoint_file: Path
-    owner_pid: int | None = None  # a process that the service must not outlive
-
-
-def run(settings: Settings, address: Address) -> None:
-    """Raises `Error`, alike on every rank, if the service cannot start."""
+def run(settings: Settings, options: ServiceOptions, owner_pid: int | None) -> None:
+    """Raises `Error` on every rank if the service cannot start, and on rank 0 if its last checkpoint fails.
+    The service does not outlive the process `owner_pid`."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it reaches every rank, and by default would kill it
     comm = world()
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s rank {comm.rank} %(levelname)s %(message)s")
-    from .relay import Relay  # imports mpi4py.MPI, which has to wait for `world`
+    Job(comm, options).run(settings, owner_pid)
 
-    with _ending_the_job(comm, spared=Error):
-        core = start(comm, settings)
-        relay = Relay(core.topology) if comm.size > 1 else None
-        opened = core.topology.together(lambda: _open(address) if comm.rank == 0 else None)
-        published = Endpoint(*core.topology.gather(opened and astuple(opened[1]))[0])
-        dispatcher = Dispatcher(core, relay)
-        # The launcher signals every rank, and rank 0 stops the others in good order.
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(dispatcher, "stopping", True))
-        core.topology.together(lambda: published.publish(address.endpoint_file) if comm.rank == 0 else None)
 
-    with _ending_the_job(comm):
+class Job:
+    def __init__(self, comm: Any, options: ServiceOptions) -> None:
+        self._comm, self._options = comm, options
+        self._published: Endpoint | None = None
+
+    def run(self, settings: Settings, owner_pid: int | None) -> None:
+        with self._ending_the_job():
+            watchdog = self._watchdog(settings.rank_timeout)
+        if watchdog:  # which finds the frozen ranks, so one that is merely slow gets far longer
+            settings = dataclasses.replace(settings, rank_timeout=max(10 * settings.rank_timeout, LEAST_WAIT_SECONDS))
         try:
-            if opened:
-                _lead(opened[0], published, address, dispatcher)
-            else:
-                assert relay
-                _follow(core, relay)
+            with self._ending_the_job(spared=Error):
+                core, relay, leader = self._start(settings, owner_pid)
+            if watchdog:
+                watchdog.starting = False
+            with self._ending_the_job():
+                leader.serve() if leader else _follow(core, relay)
+                core.shut_down()
         finally:
-            published.withdraw(address.endpoint_file)  # on every rank, since the one that fails kills the rest
-        core.close()
+            if watchdog:
+                watchdog.close()
+        if leader and leader.failure:
+            raise leader.failure
+
+    def _watchdog(self, timeout: float) -> "Watchdog | None":
+        from .watchdog import Watchdog  # imports mpi4py.MPI, which has to wait for `world`
+
+        if self._comm.size == 1:
+            return None
+        if load_mpi().Query_thread() < load_mpi().THREAD_MULTIPLE:
+            log.warning("this MPI allows no second thread, so --rank-timeout also limits how far ranks may drift apart")
+            return None
+        return Watchdog(self._comm, timeout, self._fail)
+
+    def _start(self, settings: Settings, owner_pid: int | None) -> tuple["Core", "Relay | None", Leader | None]:
+        from .relay import Relay
+
+        options, leads = self._options, self._comm.rank == 0
+        core = start(self._comm, dataclasses.replace(settings, restore=False))
+        together, core.may_checkpoint = core.topology.together, settings.state_dir is not None
+        relay = Relay(core.topology) if self._comm.size > 1 else None
+        # What can be refused quickly comes before a long restore.
+        together(lambda: clear_stale(options.endpoint_file) if leads else None)
+        leader = together(lambda: Leader(core, relay, options, owner_pid) if leads else None)
+        if settings.restore or options.checkpoint_every:
+            core.run_transfer(core.storage.claim_checkpoints(settings.restore))
+        self._published = Endpoint(*core.topology.gather(leader and dataclasses.astuple(leader.endpoint))[0])
+        # The launcher signals every rank, and rank 0 stops the others in good order.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, leader.on_signal if leader else signal.SIG_IGN)
+        together(lambda: leader.endpoint.publish(options.endpoint_file) if leader else None)
+        return core, relay, leader
+
+    @contextlib.contextmanager
+    def _ending_the_job(self, spared: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        try:
+            yield
+        except spared:
+            raise
+        except BaseException as error:
+            self._fail(f"rank {self._comm.rank} failed, which ends the service: {error!r}", error)
+
+    def _fail(self, message: str, error: BaseException | None = None) -> None:
+        log.critical("%s", message, exc_info=error)
+        if self._published:
+            self._published.withdraw(self._options.endpoint_file)
+        time.sleep(0.1)  # launchers drop output that is still on its way
+        self._comm.Abort(1)
 
 
-@contextlib.contextmanager
-def _ending_the_job(comm: Any, spared: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    try:
-        yield
-    except spared:
-        raise
-    except BaseException as error:
-        log.critical("rank %d failed, which ends the service: %r", comm.rank, error, exc_info=True)
-        comm.Abort(1)
-
-
-def _open(address: Address) -> tuple[socket.socket, Endpoint]:
-    listener = listen(address.host, address.port)
-    host, port = listener.getsockname()[:2]
-    node = socket.gethostname()
-    return listener, Endpoint(
-        node if ipaddress.ip_address(host).is_unspecified else host, port, node, secrets.token_hex(16)
-    )
-
-
-def _lead(listener: socket.socket, published: Endpoint, address: Address, dispatcher: Dispatcher) -> None:
-    last_touch = time.monotonic()
-
-    def on_tick() -> None:
-        nonlocal last_touch
-        if address.owner_pid and not _is_running(address.owner_pid):
-            dispatcher.stopping = True
-        if time.monotonic() - last_touch > endpoint.TOUCH_SECONDS:
-            last_touch = time.monotonic()
-            with contextlib.suppress(OSError):
-                os.utime(address.endpoint_file)
-
-    server = Server(listener, published.token, dispatcher, on_tick)
-    log.info("serving on %s:%d; the endpoint file is %s", published.host, published.port, address.endpoint_file)
-    try:
-        server.run()
-    except Exception as error:
-        server.close(f"the service has failed, on rank 0: {error}")
-        raise
-    published.withdraw(address.endpoint_file)
-    server.close("the service has stopped")
-    dispatcher.release_workers()
-    log.info("stopped")
-
-
-def _follow(core: "Core", relay: "Relay") -> None:
+def _follow(core: "Core", relay: "Relay | None") -> None:
+    assert relay
     while (frame := relay.receive()).header["op"] != "stop":
         try:
             commands.execute(core, frame)
@@ -120,10 +114,3 @@ def _follow(core: "Core", relay: "Relay") -> None:
             raise
         except Error:
             pass  # rank 0 refuses it too, and tells the client
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False

@@ -4,40 +4,38 @@ import math
 import socket
 import struct
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
-from .. import errors
 from ..kernels import abi
 
 VERSION = 1
 MAGIC = b"TREE"
 PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, payload bytes
 ALIGNMENT = 16
-MAX_HELLO_BYTES = 1 << 10
-MAX_FRAME_BYTES = 16 << 20
 CACHED_FRAMES, CACHED_HEADER_BYTES = 256, 1 << 10  # a frame for each layer of any model
 SMALL_BYTES = 1 << 16  # below this, copying is cheaper than another system call
+KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # finds a dead host in 2 minutes
 
 WIRE_DTYPES = {name: abi.NUMPY_DTYPES[name] for name in ("float32", "float16", "bfloat16")}
 WIRE_DTYPES |= {name: np.dtype(name) for name in ("bool", "int32")}
 WIRE_NAMES = {dtype: name for name, dtype in WIRE_DTYPES.items()}
-ERRORS = {
-    error.__name__: error
-    for error in (
-        errors.InvalidRequest,
-        errors.NotFound,
-        errors.AlreadyExists,
-        errors.CacheFull,
-        errors.Unauthorized,
-        errors.Unavailable,
-    )
-}
 
 Header = dict[str, Any]
 Part = bytes | memoryview
+
+
+class Limits(NamedTuple):
+    frame_bytes: int
+    header_bytes: int
+
+
+HELLO = Limits(1 << 10, 1 << 10)
+REQUEST = Limits(16 << 20, 256 << 10)
+RELAYED = Limits(17 << 20, 1 << 20)  # a header can grow when it is packed again
+REPLY = Limits(64 << 20, 64 << 20)  # the list of names can be long
 
 
 class ProtocolError(Exception):
@@ -80,21 +78,32 @@ def encode(header: Header, arrays: list[np.ndarray]) -> list[Part]:
     return [b"".join(parts)] if payload_bytes < 4 * SMALL_BYTES else [b"".join(parts[:3]), *parts[3:]]
 
 
-def frame_size(prefix: Any, limit: int = MAX_FRAME_BYTES) -> int:
+def frame_size(prefix: Any, limits: Limits) -> int:
     magic, header_bytes, payload_bytes = PREFIX.unpack_from(prefix)
     if magic != MAGIC:
         raise ProtocolError("the bytes are not a treedecode frame")
     size = PREFIX.size + _aligned(header_bytes) + payload_bytes
-    if size > limit:
-        raise ProtocolError(f"a frame of {size} bytes is above the limit of {limit}")
+    if size > limits.frame_bytes:
+        raise ProtocolError(f"a frame of {size} bytes is above the limit of {limits.frame_bytes}")
+    if header_bytes > limits.header_bytes:
+        raise ProtocolError(f"a header of {header_bytes} bytes is above the limit of {limits.header_bytes}")
     return size
+
+
+def _unpacked(packed: memoryview) -> Any:
+    if len(packed) > CACHED_HEADER_BYTES:
+        # Unpacking allocates what a list claims to hold, so a dry run first shows that the claims are true.
+        dry_run = msgpack.Unpacker(max_buffer_size=len(packed))
+        dry_run.feed(packed)
+        dry_run.skip()
+    return msgpack.unpackb(packed)
 
 
 def decode(buffer: memoryview) -> Frame:
     """`buffer` is one whole frame, and the arrays are views of it."""
     header_bytes = PREFIX.unpack_from(buffer)[1]
     try:
-        header = msgpack.unpackb(buffer[PREFIX.size : PREFIX.size + header_bytes])
+        header = _unpacked(buffer[PREFIX.size : PREFIX.size + header_bytes])
         if type(header) is not dict:
             raise TypeError("it is not a map")
         offset, arrays = PREFIX.size + _aligned(header_bytes), []
@@ -122,10 +131,10 @@ class FrameCache:
         self._buffer = buffer
         self._frames: dict[bytes, tuple[Frame, int]] = {}
 
-    def frame(self, held: int | None = None) -> Frame | None:
+    def frame(self, limits: Limits, held: int | None = None) -> Frame | None:
         """None unless the buffer holds exactly one frame in its first `held` bytes, where that is given."""
         key = self._buffer[: PREFIX.size + min(PREFIX.unpack_from(self._buffer)[1], CACHED_HEADER_BYTES)].tobytes()
-        frame, size = self._frames.get(key) or (None, frame_size(self._buffer))
+        frame, size = self._frames.get(key) or (None, frame_size(self._buffer, limits))
         if held is not None and held != size:
             return None
         if frame is None:
@@ -140,12 +149,16 @@ class FrameCache:
 class FrameReader:
     """Assembles frames from a non-blocking socket. A small one's arrays last only until the next `receive`."""
 
-    def __init__(self, connection: socket.socket, limit: int) -> None:
-        self._socket, self.limit = connection, limit
+    def __init__(self, connection: socket.socket, limits: Limits) -> None:
+        self._socket, self.limits = connection, limits
         self._inbox, self._held = memoryview(bytearray(SMALL_BYTES)), 0
         self._cache = FrameCache(self._inbox)
         self._frame: memoryview | None = None
         self._filled = 0
+
+    @property
+    def in_mid_frame(self) -> bool:
+        return self._frame is not None or self._held > 0
 
     def receive(self) -> list[Frame]:
         """Reads once, and returns the frames that are then complete. Raises `EOFError` when the peer has closed."""
@@ -156,13 +169,13 @@ class FrameReader:
             frame, self._frame = self._frame, None
             return [decode(frame)]
 
-        self._held += self._read_into(self._inbox[self._held : min(self.limit, SMALL_BYTES)])
-        if self._held >= PREFIX.size and (only := self._cache.frame(self._held)):
+        self._held += self._read_into(self._inbox[self._held : min(self.limits.frame_bytes, SMALL_BYTES)])
+        if self._held >= PREFIX.size and (only := self._cache.frame(self.limits, self._held)):
             self._held = 0
             return [only]
         frames, start = [], 0
         while self._held - start >= PREFIX.size:
-            size = frame_size(self._inbox[start:], self.limit)
+            size = frame_size(self._inbox[start:], self.limits)
             if size > self._held - start:
                 self._frame, self._filled = np.empty(size, np.uint8).data, self._held - start
                 self._frame[: self._filled] = self._inbox[start : self._held]
@@ -201,4 +214,6 @@ def send_some(connection: socket.socket, parts: list[Part]) -> None:
 def tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
     connection.setblocking(False)

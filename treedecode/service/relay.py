@@ -17,7 +17,7 @@ class Relay:
     def __init__(self, topology: Topology) -> None:
         self._topology, self._native = topology, library()
         counters_bytes = (2 + topology.node.size) * COUNTER_BYTES
-        self._memory = share(topology, counters_bytes + protocol.MAX_FRAME_BYTES)
+        self._memory = share(topology, counters_bytes + protocol.RELAYED.frame_bytes)
         self._buffer = self._memory[counters_bytes:]
         self._view = self._buffer.data
         self._frames = protocol.FrameCache(self._view)
@@ -44,7 +44,7 @@ class Relay:
             self._native.td_signal(self._done[self._topology.node.rank], self._count)
             self._count += 1
             self._native.td_await(self._posted, self._count, self._never_failed, math.inf)
-        frame = self._frames.frame()
+        frame = self._frames.frame(protocol.RELAYED)
         assert frame
         return frame
 
@@ -57,7 +57,7 @@ class Relay:
         if self._leaders:
             prefix: np.ndarray = self._buffer[: protocol.PREFIX.size]
             wait([self._leaders.Ibcast(prefix)], patience, LEADER_NAP_SECONDS)
-            rest = self._buffer[len(prefix) : protocol.frame_size(self._view)]
+            rest = self._buffer[len(prefix) : protocol.frame_size(self._view, protocol.RELAYED)]
             wait([self._leaders.Ibcast(rest)], self._topology.timeout)
         self._count += 1
         self._native.td_signal(self._posted, self._count)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import select
 import socket
 import threading
@@ -10,114 +11,150 @@ from collections.abc import Callable
 
 from ..errors import Unavailable
 from .connection import Connection
-from .dispatcher import Dispatcher, Request
+from .dispatcher import Dispatcher
+from .session import Request
+from .transfers import POLL_SECONDS
 
 log = logging.getLogger(__name__)
 SPIN_SECONDS = 2e-3  # a decoding client is back sooner than this, and waking from sleep would slow it
 TICK_SECONDS = 0.1
 HELLO_SECONDS = 10
-STALLED_UPLOAD_SECONDS = 60
+BLOCKING_UPLOAD_SECONDS = 60
+STALLED_FRAME_SECONDS = 600
+MAX_CLIENTS = 1024
+MAX_STRANGERS = 256  # connections that have yet to show the token
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=1024)
+        listener = socket.create_server((host, port), family=family, backlog=MAX_CLIENTS)
     except OSError as error:
         raise Unavailable(f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port") from error
     listener.setblocking(False)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MAX_CLIENTS)), hard))
     return listener
 
 
 class Server:
-    """`on_tick` runs ten times a second on another thread, also while a step does."""
-
-    def __init__(
-        self, listener: socket.socket, token: str, dispatcher: Dispatcher, on_tick: Callable[[], None]
-    ) -> None:
-        self._listener, self._token, self._dispatcher, self._on_tick = listener, token, dispatcher, on_tick
+    def __init__(self, listener: socket.socket, token: str, dispatcher: Dispatcher) -> None:
+        self._listener, self._token, self._dispatcher = listener, token, dispatcher
         self._poller = select.epoll()
         self._poller.register(listener, select.EPOLLIN)
         self._connections: dict[int, Connection] = {}
+        self._strangers: dict[Connection, None] = {}  # oldest first
+        self._last_event = time.monotonic()
 
-    def run(self) -> None:
-        """Serves until the dispatcher is told to stop."""
+    @property
+    def clients(self) -> int:
+        return len(self._connections) - len(self._strangers)
+
+    def run(self, between_requests: Callable[[], None], on_tick: Callable[[], None]) -> None:
+        """Serves until the dispatcher has stopped. Both functions are called about ten times a second, and
+        `on_tick` on another thread, so also during a long step."""
         finished = threading.Event()
-        ticker = threading.Thread(target=self._tick, args=(finished,), daemon=True)
+        ticker = threading.Thread(target=self._tick, args=(finished, on_tick), daemon=True)
         ticker.start()
         try:
-            self._loop()
+            self._loop(between_requests)
         finally:
             finished.set()
             ticker.join()
 
     def close(self, reason: str) -> None:
         self._listener.close()
-        for connection in self._connections.values():
+        while self._connections:
+            _, connection = self._connections.popitem()
             connection.dismiss(Unavailable(reason))
             connection.close()
 
-    def _loop(self) -> None:
-        last_event = last_sweep = time.monotonic()
-        while not self._dispatcher.stopping:
-            spinning = time.monotonic() - last_event < SPIN_SECONDS
-            events = self._poller.poll(0 if spinning else TICK_SECONDS)
-            if events or self._dispatcher.waiting:
-                self._dispatcher.serve(self._collect(events))
+    def _loop(self, between_requests: Callable[[], None]) -> None:
+        dispatcher, last_sweep = self._dispatcher, time.monotonic()
+        while not dispatcher.stopped:
+            now, has_work = time.monotonic(), dispatcher.has_work
+            if now - last_sweep > TICK_SECONDS:
+                last_sweep = now
+                self._sweep()
+                between_requests()
+                continue
+            spinning = now - self._last_event < SPIN_SECONDS
+            events = self._poller.poll(0 if spinning else POLL_SECONDS if has_work else TICK_SECONDS)
+            if events or has_work:
+                dispatcher.serve(self._collect(events))
             if events:
-                last_event = time.monotonic()
+                self._last_event = time.monotonic()
             elif spinning:
                 os.sched_yield()
-            if time.monotonic() - last_sweep > 1:
-                last_sweep = time.monotonic()
-                self._sweep({descriptor for descriptor, _ in self._poller.poll(0)})
 
     def _collect(self, events: list[tuple[int, int]]) -> list[Request]:
-        requests = []
+        requests, knocked = [], False
         for descriptor, mask in events:
             connection = self._connections.get(descriptor)
             if connection is None:
-                self._accept()
+                knocked = True
+                continue
+            if mask & (select.EPOLLERR | select.EPOLLHUP):  # its client has given up on whatever is unread
+                self._drop(connection)
                 continue
             if mask & select.EPOLLOUT:
                 connection.flush()
-            frame = connection.receive() if mask != select.EPOLLOUT else None
+            frame = connection.receive() if mask & select.EPOLLIN else None
             if connection.closed:
-                self._drop(descriptor)
+                self._drop(connection)
             elif frame:
                 requests.append((connection.session, frame))
+        if knocked:
+            self._accept()
         return requests
 
     def _accept(self) -> None:
         try:
             accepted, _ = self._listener.accept()
-        except BlockingIOError:
+            connection = Connection(accepted, self._poller, self._token, self._admit)
+        except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
             log.warning("cannot accept a connection: %s", error.strerror)
             self._poller.modify(self._listener, 0)  # until the next sweep, or this would spin
             return
-        self._connections[accepted.fileno()] = Connection(accepted, self._poller, self._token)
+        self._connections[accepted.fileno()], self._strangers[connection] = connection, None
+        if len(self._strangers) > MAX_STRANGERS:
+            self._dismiss(next(iter(self._strangers)), "too many connections have not said hello")
 
-    def _drop(self, descriptor: int) -> None:
-        connection = self._connections.pop(descriptor)
-        connection.close()
+    def _admit(self, connection: Connection) -> None:
+        if self.clients >= MAX_CLIENTS:
+            raise Unavailable(f"the service has {MAX_CLIENTS} clients, which is its limit: close some")
+        del self._strangers[connection]
+
+    def _dismiss(self, connection: Connection, reason: str) -> None:
+        if connection.greeted:
+            log.warning("dropped a client: %s", reason)
+        connection.dismiss(Unavailable(reason))
+        self._drop(connection)
+
+    def _drop(self, connection: Connection) -> None:
+        del self._connections[connection.socket.fileno()]
+        self._strangers.pop(connection, None)
         self._dispatcher.disconnect(connection.session)
+        connection.close()
 
-    def _sweep(self, readable: set[int]) -> None:
-        """Dismisses clients that never said hello, and silent ones whose upload keeps others waiting."""
+    def _sweep(self) -> None:
+        """Dismisses the silent clients that hold something."""
         self._poller.modify(self._listener, select.EPOLLIN)
-        blockers = {blocker for _, frame in self._dispatcher.waiting for blocker in self._dispatcher.blockers(frame)}
-        now = time.monotonic()
+        blockers, now = self._dispatcher.blocking_sessions(), time.monotonic()
+        ready = {descriptor for descriptor, _ in self._poller.poll(0)}  # a long step must not count against them
         for descriptor, connection in list(self._connections.items()):
-            mute = not connection.greeted and now - connection.opened > HELLO_SECONDS
-            stalled = connection.session in blockers and now - connection.last_active > STALLED_UPLOAD_SECONDS
-            if (mute or stalled) and descriptor not in readable:
-                connection.dismiss(Unavailable("the client was silent for too long, and any open upload is undone"))
-                self._drop(descriptor)
+            silence = 0 if descriptor in ready else now - connection.last_active
+            if not connection.greeted and silence and now - connection.opened > HELLO_SECONDS:
+                self._dismiss(connection, f"there was no hello within {HELLO_SECONDS} s")
+            elif silence > BLOCKING_UPLOAD_SECONDS and connection.session in blockers:
+                self._dismiss(connection, "its upload fell silent while others waited, and has been undone")
+            elif silence > STALLED_FRAME_SECONDS and connection.holds_buffers:
+                self._dismiss(connection, f"it stopped in the middle of a frame for {STALLED_FRAME_SECONDS} s")
 
-    def _tick(self, finished: threading.Event) -> None:
+    def _tick(self, finished: threading.Event, on_tick: Callable[[], None]) -> None:
         while not finished.wait(TICK_SECONDS):
             for connection in list(self._connections.values()):
                 connection.reassure(TICK_SECONDS)
-            self._on_tick()
+            on_tick()

@@ -1,6 +1,7 @@
 """A service that lives as long as its client."""
 
 import logging
+import math
 import os
 import shutil
 import subprocess
@@ -11,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from .. import checks
-from ..errors import Error, Unavailable
-from ..settings import FLAG_NAMES, Settings
+from ..errors import Error, SnapshotError, Unavailable
 from . import launcher
 from .client import Client, open_channel, stop_service
 from .endpoint import clear_stale
+from .options import parse_flags
 
 log = logging.getLogger(__name__)
-ADDRESS_FLAGS = ("host", "port", "endpoint_file")
 START_SECONDS = 300
 STOP_SECONDS = 20
 TIMEOUT_SECONDS = 60
@@ -30,9 +30,9 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
     `flags` are the service's, as in `cache_size="1GiB"`.
     """
     ranks = checks.integer("ranks", ranks, 1, 4096)
-    checks.known_keywords("flag", flags, [*FLAG_NAMES, *ADDRESS_FLAGS])
-    Settings.parse({name: value for name, value in flags.items() if name not in ADDRESS_FLAGS})
-    service = Service(ranks, {name: value for name, value in flags.items() if value is not None})
+    settings, options = parse_flags(flags)
+    parsed = vars(settings) | vars(options)
+    service = Service(ranks, {name: parsed[name] for name, value in flags.items() if value is not None})
     try:
         service.wait_until_ready()
         return Client(open_channel(service.endpoint_file, None, TIMEOUT_SECONDS), service.stop)
@@ -51,7 +51,10 @@ class Service:
         directory = Path(tempfile.mkdtemp(prefix="treedecode-"))
         flags = {"endpoint_file": directory / "endpoint.json"} | flags
         self.endpoint_file, self._log = Path(flags["endpoint_file"]).absolute(), directory / "service.log"
-        command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        for name, value in flags.items():
+            if value is not False:
+                command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+        self._start_seconds = math.inf if flags.get("restore") else START_SECONDS  # a restore has its own limits
         with self._log.open("wb") as output:
             # In a session of its own, so that Ctrl-C reaches the caller alone.
             self.process = subprocess.Popen(
@@ -71,7 +74,7 @@ class Service:
         return self._log.read_text(errors="replace")
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + self._start_seconds
         while not self.endpoint_file.exists():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise Unavailable(f"the service did not start. Its log ends:\n{self.log()[-3000:].strip()}")
@@ -87,11 +90,14 @@ def _stop(process: subprocess.Popen[bytes], endpoint_file: Path, directory: Path
     try:
         if process.poll() is None:  # else the file may by now be another service's
             stop_service(endpoint_file, STOP_SECONDS)
-    except Error:
+    except Error as error:
         process.terminate()
-    try:
-        process.wait(STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-    shutil.rmtree(directory, ignore_errors=True)
+        if isinstance(error, SnapshotError):
+            raise
+    finally:
+        try:
+            process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+        shutil.rmtree(directory, ignore_errors=True)

@@ -1,0 +1,105 @@
+"""Rank 0's part of a service: it listens, and acts on signals and on the clock."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import Error, SnapshotError
+from .dispatcher import Dispatcher
+from .endpoint import TOUCH_SECONDS, Endpoint
+from .options import ServiceOptions
+from .protocol import Frame
+from .server import Server, listen
+
+if TYPE_CHECKING:
+    from ..engine.core import Core
+    from .metrics import Metrics
+    from .relay import Relay
+
+log = logging.getLogger(__name__)
+
+
+class Leader:
+    def __init__(self, core: "Core", relay: "Relay | None", options: ServiceOptions, owner_pid: int | None) -> None:
+        self._file, self._owner_pid = options.endpoint_file, owner_pid
+        listener = listen(options.host, options.port)
+        (host, port), node = listener.getsockname()[:2], socket.gethostname()
+        reachable = node if ipaddress.ip_address(host).is_unspecified else host
+        self.endpoint = Endpoint(reachable, port, node, secrets.token_hex(16))
+        self._metrics = _metrics(core, host, options.metrics_port)
+        self._dispatcher = dispatcher = Dispatcher(core, relay, self._metrics, options.checkpoint_every)
+        self._server = server = Server(listener, self.endpoint.token, dispatcher)
+        self._touched_at, self._ranks_shown_at = time.monotonic(), 0.0
+        self._stop_wanted = False
+        self.failure: Error | None = None
+        if self._metrics:
+            watch = self._metrics.watch
+            watch("queue_depth", "Requests that wait for their turn", lambda: dispatcher.queue_depth)
+            watch("clients", "Connected clients", lambda: server.clients)
+            watch("sequences", "Sequences, named or not", lambda: len(core.catalog.records))
+            watch("checkpoint_time_seconds", "When the last ended", lambda: dispatcher.transfers.last_checkpoint_time)
+
+    def on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGUSR1:
+            self._dispatcher.transfers.checkpoint_wanted = True
+        else:
+            self._stop_wanted = True
+
+    def serve(self) -> None:
+        log.info("serving on %s:%d; the endpoint file is %s", self.endpoint.host, self.endpoint.port, self._file)
+        try:
+            self._show_ranks()
+            self._server.run(self._between_requests, self._touch)
+        except Exception as error:
+            self._server.close(f"the service has failed, on rank 0: {error}")
+            raise
+        self.endpoint.withdraw(self._file)
+        self._dispatcher.release_workers()
+        self._server.close("the service has stopped")
+        log.info("stopped")
+
+    def _between_requests(self) -> None:
+        if self._stop_wanted or (self._owner_pid and not _is_running(self._owner_pid)):
+            try:
+                self._dispatcher.stop()
+            except SnapshotError as error:  # whoever sent the signal will not wait for a cure
+                self.failure, self._dispatcher.stopped = error, True
+            return
+        self._dispatcher.transfers.schedule_checkpoint()
+        if self._dispatcher.served_at > self._ranks_shown_at:
+            self._show_ranks()
+
+    def _show_ranks(self) -> None:
+        if self._metrics:
+            self._metrics.show_ranks(self._dispatcher.everywhere(Frame({"op": "stats"}, [])).header["stats"]["ranks"])
+            self._ranks_shown_at = time.monotonic()
+
+    def _touch(self) -> None:
+        if time.monotonic() - self._touched_at > TOUCH_SECONDS:
+            self._touched_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self._file)
+
+
+def _metrics(core: "Core", host: str, port: int | None) -> "Metrics | None":
+    if port is None:
+        return None
+    from .metrics import Metrics
+
+    metrics = Metrics(host, port, core.backend.tree)
+    log.info("metrics are at http://%s:%d/metrics", host, metrics.port)
+    return metrics
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

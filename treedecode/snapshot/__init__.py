@@ -1,0 +1,1 @@
+"""Sequences on disk. docs/snapshots.md describes the format."""

@@ -1,0 +1,90 @@
+"""A save or a load in progress. Its disk work runs on a thread of each rank, so the ranks go on serving."""
+
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+from ..errors import BY_NAME, Error, SnapshotError
+
+STALL_SECONDS = 600
+Tick = Callable[[], None]  # a task calls this whenever it has got further
+Task = Callable[[Tick], Any]
+# Runs alike on every rank. It yields each rank's next task or None, and is sent all ranks' plain results.
+Steps = Generator[Task | None, list[Any], Any]
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Worker(threading.Thread):
+    def __init__(self, task: Task | None) -> None:
+        super().__init__(daemon=True)
+        self._task, self._last_tick = task, time.monotonic()
+        self.cancelled = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self.result = self._task(self._tick) if self._task else None
+        except Cancelled:
+            pass
+        except OSError as error:
+            where = f" on {error.filename}" if error.filename else ""
+            self.error = SnapshotError(f"the file system failed{where} ({error.strerror}); nothing has changed")
+        except BaseException as error:
+            self.error = error
+
+    def _tick(self) -> None:
+        if self.cancelled:
+            raise Cancelled
+        self._last_tick = time.monotonic()
+
+    def ended(self, patience: float) -> bool:
+        """Also true of a worker that is stuck in the file system, which will do nothing more if it ever returns."""
+        self.join(patience)
+        if self.is_alive() and time.monotonic() - self._last_tick > STALL_SECONDS:
+            self.cancelled, self.error = True, SnapshotError(f"the file system has not answered for {STALL_SECONDS} s")
+            return True
+        return not self.is_alive()
+
+
+class Transfer:
+    def __init__(self, steps: Steps, gather: Callable[[Any], list[Any]]) -> None:
+        self._steps, self._gather = steps, gather
+        self._worker = Worker(next(steps))
+        self.result: Any = None
+
+    @property
+    def busy_here(self) -> bool:
+        return self._worker.is_alive()
+
+    def advance(self, patience: float) -> bool:
+        """Collective. Returns whether all is done. A refusal on any rank is raised on all."""
+        worker = self._worker
+        ended, error = worker.ended(patience), worker.error
+        if error and not isinstance(error, Error):
+            raise error
+        endings, problems = zip(*self._gather([ended, error and [type(error).__name__, str(error)]]), strict=True)
+        problem = next(filter(None, problems), None)
+        worker.cancelled |= bool(problem)
+        if not all(endings):
+            time.sleep(patience if ended else 0)
+            return False
+        try:
+            if problem:
+                self._worker = Worker(self._steps.throw(BY_NAME[problem[0]](problem[1])))
+            else:
+                self._worker = Worker(self._steps.send(self._gather(worker.result)))
+        except StopIteration as end:
+            self.result = end.value
+            return True
+        return False
+
+    def abandon(self) -> None:
+        self._worker.cancelled = True
+        self._worker.join(STALL_SECONDS)
+        self._steps.close()
