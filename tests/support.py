@@ -1,6 +1,7 @@
 """Inputs, checks and child processes that the tests share."""
 
 import contextlib
+import hashlib
 import os
 import signal
 import subprocess
@@ -127,6 +128,28 @@ class Form:
 @pytest.fixture(params=FORMS, ids=lambda form: "-".join(map(str, form)))
 def forms(request, store):
     return Form(store, *request.param)
+
+
+def filled(store, rng, tokens, **keywords):
+    """A new sequence with so many random tokens in each layer."""
+    seq = store.create(**{"kv_heads": 2, "head_dim": 24, "dtype": "float32"} | keywords)
+    grow(seq, rng, tokens)
+    return seq
+
+
+def grow(seq, rng, tokens):
+    for layer in range(seq.layers):
+        seq.append(*tokens_for(rng, seq, tokens), layer)
+
+
+def contents(seq):
+    """All that a sequence still holds, in a form that compares bit for bit."""
+    layers = []
+    for layer in range(seq.layers):
+        length, retained = seq.length(layer), seq.retain and seq.retain[layer]
+        start = max(length - retained, 0) if retained else 0
+        layers.append((length, *(hashlib.sha256(array.tobytes()).hexdigest() for array in seq.read(layer, start))))
+    return repr(seq).partition("kv_heads")[2], seq.metadata, layers
 
 
 def used_bytes(store):

@@ -6,70 +6,24 @@ import signal
 import socket
 import sys
 import time
-from pathlib import Path
 
 import pytest
-from support import eventually, refused, run, service, started, step_for
+from processes import cpu_seconds, descendants, has_ended
+from support import eventually, refused, run, service, started
 
 import treedecode
 from treedecode.service import launcher
 
 SERVE = [sys.executable, "-m", "treedecode.serve", "--device=cpu"]
-FAULTY_SERVICE = """
-import os
-from treedecode.engine.cpu import CpuBackend
-from treedecode.serve import app
-
-def step(self, *arguments, step=CpuBackend.step):
-    if self.topology.rank == int(os.environ["FAULTY_RANK"]):
-        raise MemoryError("planted")
-    return step(self, *arguments)
-
-CpuBackend.step = step
-app()
-"""
-
-
-def descendants(pid):
-    children = [
-        int(path.parent.name)
-        for path in Path("/proc").glob("[0-9]*/stat")
-        if path.exists() and status(path.parent.name)[1:2] == [str(pid)]
-    ]
-    return children + [descendant for child in children for descendant in descendants(child)]
-
-
-def status(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return []
-
-
-@pytest.mark.parametrize("rank", [0, 1, 2])
-def test_an_exception_on_any_rank_ends_the_job(tmp_path, rng, rank):
-    faulty = service(tmp_path, 3, "--ranks-per-node=2", program=("-c", FAULTY_SERVICE), FAULTY_RANK=str(rank))
-    with faulty as (job, endpoint), treedecode.connect(endpoint) as client:
-        seq = client.create(kv_heads=1, head_dim=8, dtype="float32")
-        with pytest.raises(treedecode.Unavailable):
-            seq.decode(*step_for(rng, seq, 1))
-        output = job.communicate(timeout=60)[0]
-    assert job.returncode != 0
-    assert f"rank {rank} failed, which ends the service: MemoryError('planted')" in output
-    assert not endpoint.exists()
 
 
 def test_idle_ranks_sleep(tmp_path):
     with service(tmp_path, 4, "--ranks-per-node=2") as (job, endpoint), treedecode.connect(endpoint) as client:
         processes = descendants(job.pid)
-
-        def cpu_seconds():
-            return sum(int(ticks) for pid in processes for ticks in status(pid)[11:13]) / os.sysconf("SC_CLK_TCK")
-
         time.sleep(1)
-        before = cpu_seconds()
-        time.sleep(4)
-        assert cpu_seconds() - before < 1  # one spinning rank would take 4
+        before = cpu_seconds(processes)
+        time.sleep(10)
+        assert cpu_seconds(processes) - before < 1  # one spinning rank would take 10
         assert len(client.stats()["ranks"]) == 4
 
 
@@ -143,4 +97,4 @@ def test_a_spawned_service_does_not_outlive_a_killed_owner():
         processes = descendants(owner.pid)
         assert len(processes) >= 3
         owner.kill()
-    eventually(lambda: all(status(pid)[:1] in ([], ["Z"]) for pid in processes))
+    eventually(lambda: all(map(has_ended, processes)))

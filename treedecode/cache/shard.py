@@ -76,7 +76,8 @@ class Shard:
         if missing := self._missing_blocks(stop):
             self.blocks.write(self.blocks.size, self.pool.take(missing))
         self._list_pages(stop)
-        self.writable = max(self.writable, divide_up(stop, PAGE_TOKENS) * PAGE_TOKENS)
+        # With no tokens to write, the last page has not been unshared.
+        self.writable = max(self.writable, divide_up(stop, PAGE_TOKENS) * PAGE_TOKENS if start < stop else stop)
 
     def _list_pages(self, length: int) -> None:
         listed, pages = self.positions.size, self.placement.local_pages(self.rank, length)

@@ -65,7 +65,7 @@ class Core:
         self._admission = Admission(self._pool, topology.gather)
         self.storage = Storage(state_dir, backend, self.catalog, self._admission)
         self.transfer: Transfer | None = None
-        self.may_checkpoint = False  # at any moment between two calls
+        self._may_checkpoint = state_dir is not None  # at any moment between two calls
         self.lost: str | None = None
         self.pulled: list[LiveShards] = []  # live shards that this call has read, and must write back
         self._closed = False
@@ -199,7 +199,7 @@ class Core:
         self._admission.admit(claims_for(shard, k.shape[0], at))
         self.backend.store(shard, shard.length, k, v)
         shard.length += k.shape[0]
-        record.drop_old_tokens(layer, self.may_checkpoint)
+        record.drop_old_tokens(layer, self._may_checkpoint)
 
     def _take_tokens(self, shard: Shard, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         dtype = shard.layout.dtype
@@ -233,7 +233,7 @@ class Core:
         for sequence, shard in zip(sequences, shards, strict=True):
             if commit and complete and shard.filled:
                 shard.length += shard.filled
-                self.catalog.get(sequence).drop_old_tokens(layer, self.may_checkpoint)
+                self.catalog.get(sequence).drop_old_tokens(layer, self._may_checkpoint)
             elif shard.promised:
                 shard.release_beyond(max(shard.length, shard.reserved))
             shard.filled = shard.promised = 0
@@ -277,7 +277,7 @@ class Core:
                     shard.length += work.k.shape[0]
                     record = self.catalog.records[work.sequence]
                     if record.geometry.retain:
-                        record.drop_old_tokens(work.layer, self.may_checkpoint)
+                        record.drop_old_tokens(work.layer, self._may_checkpoint)
         return result
 
     @operation

@@ -20,11 +20,14 @@ def claims_for(shard: Shard, tokens: int, at: int | None) -> list[Claim]:
 
 
 def check_not_torn(record: Record, shard: Shard, at: int | None) -> None:
-    """Refuses tokens for a layer that a checkpoint caught behind the first one, once that has moved on without it."""
-    if at is None and shard.length < record.torn_at < record.shards[0].length:
+    """Refuses tokens for a layer that a checkpoint caught behind the first one, once that has moved on without it.
+    With `retain` the layers ahead may not even move on, since they would drop what going back needs."""
+    behind = record.shards[-1].length
+    left_behind = shard.length < record.torn_at < record.shards[0].length
+    if at is None and (left_behind or (record.geometry.retain and behind < record.torn_at <= shard.length)):
         raise InvalidRequest(
-            f"this sequence was checkpointed between two layers, and this layer lacks the tokens from {shard.length} "
-            f"to {record.torn_at}: truncate({shard.length}) and go on from there, or pass at= if that is as intended"
+            f"this sequence was checkpointed between two layers, and its last ones lack the tokens from {behind} "
+            f"to {record.torn_at}: truncate({behind}) and go on from there, or pass at= if that is as intended"
         )
 
 
