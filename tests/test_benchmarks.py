@@ -69,5 +69,18 @@ def test_service(tmp_path, device):
     assert {row["case"] for row in rows} == {"one step", "2 clients, per step"}
 
 
+def test_storage(tmp_path):
+    rows = bench(tmp_path, "storage", "--tokens=1000", "--device=cpu")
+    assert {row["method"] for row in rows} == {"treedecode", "plain socket", "file copy", "file copy, with fsync"}
+
+
+def test_soak(tmp_path):
+    busy, idle = bench(
+        tmp_path, "soak", "--ranks=2", "--clients=3", "--seconds=2", "--idle-seconds=0.1", "--device=cpu"
+    )
+    assert float(busy["error"]) < 2e-3
+    assert "by rank" in idle["note"]
+
+
 def test_an_unknown_case_is_named(tmp_path):
     assert "gqa-4k" in command_line("bench", "kernel", "gqa-5k", cwd=tmp_path, succeeds=False)

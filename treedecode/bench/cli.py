@@ -145,6 +145,41 @@ def service(
     out.print(f"{clients} clients: {1e6 / rows[-1].microseconds:,.0f} steps per second in all")
 
 
+@app.command()
+@reporting_errors
+def storage(
+    output: Output = Path("storage.tsv"),
+    tokens: Annotated[list[int], typer.Option(min=1, help="May be repeated.")] = [1 << 17, 10 << 17],  # noqa: B006
+    ranks: flags.Ranks = 2,
+    directory: Annotated[Path, typer.Option(exists=True, file_okay=False, help="On the disk to time.")] = Path(),
+    device: flags.Device = "auto",
+) -> None:
+    """Time upload, save and load, beside a plain socket and a plain file copy."""
+    from .storage import measure
+
+    check_writable(output)
+    rows, stats = measure(tokens, ranks, device, directory)
+    report(rows, _described(stats), output)
+
+
+@app.command()
+@reporting_errors
+def soak(
+    output: Output = Path("soak.tsv"),
+    ranks: flags.Ranks = 4,
+    clients: Annotated[int, typer.Option(min=1, help="Client processes.")] = 32,
+    seconds: Annotated[float, typer.Option(min=1, help="How long those work.")] = 600,
+    idle_seconds: Annotated[float, typer.Option(min=0.1, help="How long the service then idles.")] = 10,
+    device: flags.Device = "auto",
+) -> None:
+    """Check every answer and watch memory while many clients come and go; then watch idle ranks."""
+    from .soak import measure
+
+    check_writable(output)
+    rows, stats = measure(ranks, clients, seconds, idle_seconds, device)
+    report(rows, _described(stats), output)
+
+
 @contextlib.contextmanager
 def _on_ranks(ranks: int | None) -> Iterator[Any]:
     """Yields the world. With `ranks`, this process instead runs its own command line under mpirun, and exits."""

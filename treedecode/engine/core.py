@@ -1,6 +1,7 @@
 """The engine's operations. Every rank runs each of them, and they accept or refuse it alike."""
 
 import functools
+import os
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -113,6 +114,7 @@ class Core:
             "rank": topology.rank,
             "node": topology.node_of[topology.rank],
             "host": socket.gethostname(),
+            "pid": os.getpid(),
             "device": self.backend.device,
             "description": self.backend.description,
             "used_bytes": (pool.capacity - pool.free_blocks) * BLOCK_BYTES,
