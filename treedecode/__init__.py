@@ -1,9 +1,13 @@
 """Exact attention over KV caches too large for one device."""
 
+import importlib
+from types import ModuleType
+
 from .api.sequence import Sequence
 from .api.store import Store
 from .engine.engine import Engine
 from .errors import AlreadyExists, CacheFull, Error, InvalidRequest, NotFound, SnapshotError, Unauthorized, Unavailable
+from .layer import MultiHeadAttention
 from .patterns import bigbird_blocks, draft_tree
 from .service.client import Client, connect
 from .service.spawn import spawn
@@ -16,6 +20,7 @@ __all__ = [
     "Engine",
     "Error",
     "InvalidRequest",
+    "MultiHeadAttention",
     "NotFound",
     "Sequence",
     "SnapshotError",
@@ -28,3 +33,10 @@ __all__ = [
     "draft_tree",
     "spawn",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`treedecode.transformers` loads torch, so it is imported only when asked for."""
+    if name != "transformers":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".transformers", __name__)

@@ -111,3 +111,18 @@ def test_traffic_does_not_grow_with_the_context(store, rng):
     nodes, state_bytes = store.stats()["nodes"], 8 * (64 + 4) * 4
     assert np.count_nonzero(traffic[0]) == (nodes if nodes > 1 else 0)
     assert max(traffic[0]) <= (nodes - 1).bit_length() * state_bytes
+
+
+def test_a_fork_takes_over_a_name(store, rng):
+    old = store.create(kv_heads=1, head_dim=8, dtype="float32", name="current", metadata={"version": 1})
+    draft = old.fork()
+    draft.append(*tokens_for(rng, draft, 100))
+    with refused(naming="longest"):
+        draft.fork(101, name="current", replace=True)
+    with refused(naming="needs the name"):
+        draft.fork(replace=True)
+    assert (old.length(), draft.metadata) == (0, {"version": 1})
+    draft.fork(70, name="current", metadata={"version": 2}, replace=True)
+    assert (store.open("current").length(), store.open("current").metadata) == (70, {"version": 2})
+    with refused(treedecode.NotFound, naming="freed"):
+        old.length()

@@ -10,6 +10,7 @@ from .. import checks
 from . import slicing, weights
 from .driver import Driver, Handle, Work, check_options, fits_one_step
 from .geometry import MAX_TOKENS
+from .metadata import metadata_text
 from .options import DEFAULTS, Options, parse_options
 from .tensors import as_tensor
 
@@ -44,7 +45,7 @@ class Sequence:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """A copy of what `create` was given."""
+        """A copy of what `create` or `fork` was given."""
         return json.loads(self._handle.metadata)
 
     def append(self, k: Any, v: Any, layer: int = 0, *, at: int | None = None) -> None:
@@ -108,11 +109,21 @@ class Sequence:
         with self._lock:
             self._driver.truncate(self._number, token_count("length", length))
 
-    def fork(self, length: int | None = None, *, name: str | None = None) -> "Sequence":
-        """A copy of the first `length` tokens, which shares their memory until either side writes."""
+    def fork(
+        self,
+        length: int | None = None,
+        *,
+        name: str | None = None,
+        metadata: dict[str, Any] | None = None,
+        replace: bool = False,
+    ) -> "Sequence":
+        """A copy of the first `length` tokens, which shares their memory until either side writes.
+        With `replace`, a sequence that has the name is freed in the same step."""
+        length, name = optional_count("length", length), optional_name(name)
+        text = None if metadata is None else metadata_text(metadata)
         with self._lock:
-            number = self._driver.fork(self._number, optional_count("length", length), optional_name(name))
-        return Sequence(self._driver, self._lock, self._handle._replace(number=number), name)
+            number = self._driver.fork(self._number, length, name, text, checks.flag("replace", replace))
+        return Sequence(self._driver, self._lock, Handle(number, self._geometry, text or self._handle.metadata), name)
 
     def reserve(self, tokens: int) -> None:
         """Makes room for so many more tokens in every layer, as a CUDA graph of `decode` needs."""

@@ -1,11 +1,5 @@
 """`treedecode bench`."""
 
-import contextlib
-import os
-import subprocess
-import sys
-import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,11 +8,11 @@ import typer
 from .. import checks
 from ..cli import flags
 from ..cli.output import check_writable, err, out, reporting_errors
+from ..cli.ranks import on_ranks
 from ..combine.world import world
 from ..engine.engine import Engine
 from ..errors import InvalidRequest
 from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
-from ..service import launcher
 from .cases import CASES, PREFILL_CASES, VARIANT_CASES
 from .results import report, save
 
@@ -28,7 +22,7 @@ Ranks = Annotated[
     int | None, typer.Option(min=1, help="Start so many ranks on this machine.", show_default="those of mpirun")
 ]
 Peers = Annotated[bool, typer.Option(help="Also time the other libraries that are installed.")]
-LAUNCHED = "TREEDECODE_BENCH_LAUNCHED"
+MODEL_METHODS = ("engine", "dynamic", "client", "static")
 
 
 @app.command()
@@ -47,7 +41,7 @@ def kernel(
     """Time attention on one GPU, or on the cores of one or more CPU ranks."""
     names = [checks.choice("a case", name, CASES | VARIANT_CASES) for name in cases or []]
     check_writable(output)
-    with _on_ranks(ranks) as comm:
+    with on_ranks(ranks) as comm:
         with Engine(device=device, kernel=kernel, cache_size=BLOCK_BYTES) as engine:
             stats, on_cpus = engine.stats(), engine.device == "cpu"
         if on_cpus and VARIANT_CASES.keys() & names:
@@ -116,7 +110,7 @@ def combine(
     if tokens % PAGE_TOKENS:
         raise InvalidRequest(f"--tokens must be a multiple of {PAGE_TOKENS}, not {tokens}")
     check_writable(output)
-    with _on_ranks(ranks) as comm:
+    with on_ranks(ranks) as comm:
         if comm.size == 1:
             raise InvalidRequest("one rank has nothing to combine: pass --ranks 4, or run this under mpirun")
         from .combine import measure
@@ -180,22 +174,38 @@ def soak(
     report(rows, _described(stats), output)
 
 
-@contextlib.contextmanager
-def _on_ranks(ranks: int | None) -> Iterator[Any]:
-    """Yields the world. With `ranks`, this process instead runs its own command line under mpirun, and exits."""
-    if ranks and LAUNCHED not in os.environ:
-        command = launcher.mpirun(ranks, "-m", "treedecode", *sys.argv[1:])
-        raise typer.Exit(subprocess.call(command, env=launcher.environment() | {LAUNCHED: "1"}))
-    comm = world()
-    try:
-        yield comm
-    except InvalidRequest:
-        raise
-    except Exception:
-        if comm.size == 1:
-            raise
-        traceback.print_exc()
-        comm.Abort(1)  # the baselines' MPI calls have no deadline
+@app.command()
+@reporting_errors
+def model(
+    output: Output = Path("model.tsv"),
+    tokens: Annotated[list[int], typer.Option(min=1, help="Cached tokens. May be repeated.")] = [  # noqa: B006
+        1 << 15,
+        1 << 17,
+        1 << 18,
+    ],
+    method: Annotated[
+        list[str] | None, typer.Option(help=f"Of {', '.join(MODEL_METHODS)}. May be repeated.", show_default="all")
+    ] = None,
+    prefill: Annotated[bool, typer.Option(help="Else the cache is filled with random numbers.")] = True,
+    cache_dtype: Annotated[str, typer.Option(help="For treedecode's cache.")] = "bfloat16",
+    tiny: Annotated[bool, typer.Option(help="A model of two small layers, to try this out.")] = False,
+    device: flags.Device = "auto",
+) -> None:
+    """Time a model of Llama-3.1-8B's shape, with random weights, beside stock transformers."""
+    methods = [checks.choice("--method", name, MODEL_METHODS) for name in method or MODEL_METHODS]
+    check_writable(output)
+    if world().size > 1:
+        raise InvalidRequest("this times one rank: run it without mpirun")
+    from .model import measure
+
+    with Engine(device=device, cache_size=BLOCK_BYTES) as engine:
+        setting, device = f"{_described(engine.stats())}; {'tiny' if tiny else '8B'}; {cache_dtype}", engine.device
+    rows = []
+    for row in measure(sorted(tokens), methods, prefill, cache_dtype, tiny, device):
+        err.print(f"timed {row.case} of {row.method}")
+        rows.append(row)
+        save(rows, setting, output)
+    report(sorted(rows, key=lambda row: row.case), setting, output)
 
 
 def _described(stats: dict[str, Any]) -> str:

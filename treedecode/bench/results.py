@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import math
 import os
 import platform
 import re
@@ -57,7 +58,14 @@ def _lines(rows: list[Row]) -> list[list[str]]:
     """A ratio above 1 means that the method is slower than treedecode on the same case."""
     ours = {row.case: row.microseconds for row in rows if row.method == OURS}
     return [
-        [case, method, f"{time:.2f}", f"{time / ours[case]:.3f}", "" if error is None else f"{error:.1e}", note]
+        [
+            case,
+            method,
+            f"{time:.2f}",
+            f"{time / ours.get(case, math.nan):.3f}",
+            "" if error is None else f"{error:.1e}",
+            note,
+        ]
         for case, method, time, error, note in rows
     ]
 
@@ -72,7 +80,9 @@ def _cpu() -> str:
 
 
 def _versions() -> str:
-    loaded = [sys.modules[name] for name in ("numpy", "cupy", "torch", "flashinfer") if name in sys.modules]
+    loaded = [
+        sys.modules[name] for name in ("numpy", "cupy", "torch", "flashinfer", "transformers") if name in sys.modules
+    ]
     versions = [f"treedecode {__version__}", f"Python {platform.python_version()}", library_name()]
     versions += [f"{module.__name__} {module.__version__}" for module in loaded]
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():

@@ -6,6 +6,7 @@ from ..bench.cli import app as bench
 from .attend import attend
 from .control import status, stop
 from .demo import demo
+from .generate import generate
 from .output import reporting_errors
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(reporting_errors(demo))
 app.command()(reporting_errors(attend))
+app.command()(reporting_errors(generate))
 app.command()(reporting_errors(status))
 app.command()(reporting_errors(stop))
 app.add_typer(bench, name="bench")

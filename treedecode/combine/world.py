@@ -28,6 +28,12 @@ def load_mpi() -> Any:
     return MPI
 
 
+def launched_ranks() -> int:
+    """How many ranks a launcher has started along with this process. Loads no MPI."""
+    sizes = (os.environ.get(variable, "") for variable in LAUNCHER_SIZES)
+    return next((int(size) for size in sizes if size.isdigit()), 1)
+
+
 def world() -> Any:
     mpi = load_mpi()
     if not mpi.Is_initialized():

@@ -50,6 +50,9 @@ class Catalog:
         except KeyError:
             raise freed() from None
 
+    def number_of(self, name: str | None) -> int | None:
+        return None if name is None else self._numbers.get(name)
+
     def find(self, name: str) -> int:
         if name not in self._numbers:
             raise NotFound(f"no sequence is named {name!r}: names() lists those that are, and create() makes one")

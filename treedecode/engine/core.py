@@ -162,13 +162,19 @@ class Core:
         record.torn_at = min(record.torn_at, length)
 
     @operation
-    def fork(self, sequence: int, length: int | None, name: str | None) -> int:
+    def fork(self, sequence: int, length: int | None, name: str | None, metadata: str | None, replace: bool) -> int:
         self._enter("fork")
-        record = self._record(sequence)
-        self.catalog.check_room([name], len(record.shards))
+        if replace and name is None:
+            raise InvalidRequest("replace needs the name that the fork is to take over")
+        record, replaced = self._record(sequence), self.catalog.number_of(name) if replace else None
+        self.catalog.check_room([None if replace else name], len(record.shards))
         if length is not None:
             check_within("fork at", length, record)
-        return self.catalog.add(record.fork(MAX_TOKENS if length is None else length, name))
+        fork = record.fork(MAX_TOKENS if length is None else length, name)
+        fork.metadata = metadata or record.metadata
+        if replaced is not None:
+            self._release(replaced)
+        return self.catalog.add(fork)
 
     @operation
     def reserve(self, sequence: int, tokens: int) -> None:
@@ -186,6 +192,9 @@ class Core:
     @operation
     def free(self, sequence: int) -> None:
         self._enter("free")
+        self._release(sequence)
+
+    def _release(self, sequence: int) -> None:
         record = self.catalog.remove(sequence)
         if record.live:
             record.live.retire()

@@ -123,8 +123,9 @@ class RemoteDriver:
     def truncate(self, sequence: int, length: int) -> None:
         self._call("truncate", sequences=[sequence], length=length)
 
-    def fork(self, sequence: int, length: int | None, name: str | None) -> int:
-        fork = self._call("fork", sequences=[sequence], length=length, name=name)["sequence"]
+    def fork(self, sequence: int, length: int | None, name: str | None, metadata: str | None, replace: bool) -> int:
+        fields = {"length": length, "name": name, "metadata": metadata, "replace": replace}
+        fork = self._call("fork", sequences=[sequence], **fields)["sequence"]
         self._dtypes[fork] = self._dtypes[sequence]
         return fork
 

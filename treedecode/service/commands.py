@@ -158,8 +158,11 @@ def _advance(core: "Core", frame: Frame) -> Frame:
 
 
 def _fork(core: "Core", frame: Frame) -> Frame:
-    length, name = optional_count("length", frame.header.get("length")), optional_name(frame.header.get("name"))
-    return Frame({"sequence": core.fork(frame.header["sequences"][0], length, name)}, [])
+    header = frame.header
+    length, name = optional_count("length", header.get("length")), optional_name(header.get("name"))
+    metadata = None if header.get("metadata") is None else checked_text(header["metadata"])
+    replace = checks.flag("replace", header.get("replace", False))
+    return Frame({"sequence": core.fork(header["sequences"][0], length, name, metadata, replace)}, [])
 
 
 def _length(core: "Core", frame: Frame) -> Frame:
@@ -224,7 +227,7 @@ COMMANDS = {
     "load": Command(_load, ("snapshot", "name"), transfers=True),
     "length": Command(_length, ("sequences", "layer"), collective=False),
     "read": Command(_read, ("sequences", "layer", "start", "stop")),
-    "fork": Command(_fork, ("sequences", "length", "name")),
+    "fork": Command(_fork, ("sequences", "length", "name", "metadata", "replace")),
     "truncate": Command(_truncate, ("sequences", "length"), writes=True),
     "reserve": Command(_reserve, ("sequences", "tokens"), writes=True),
     "free": Command(lambda core, frame: core.free(frame.header["sequences"][0]), ("sequences",), writes=True),

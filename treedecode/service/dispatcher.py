@@ -4,6 +4,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .. import checks
+from ..api.sequence import optional_name
 from ..engine.catalog import freed
 from ..errors import CacheFull, Error, InvalidRequest, SnapshotError, Unavailable
 from ..kernels.abi import STEP_SEQUENCES
@@ -70,7 +71,7 @@ class Dispatcher:
         try:
             command = commands.command_for(frame)
             self._check_access(session, frame)
-            if self._turns.must_yield(session) if session.upload else command.writes and self.blockers(frame):
+            if self._turns.must_yield(session) if session.upload else self.blockers(frame):
                 self.waiting.append((session, frame))
             elif command.transfers:
                 self.transfers.queue.append((session, frame))
@@ -93,7 +94,12 @@ class Dispatcher:
             session.reply(error_frame(error))
 
     def blockers(self, frame: Frame) -> set[Session]:
-        return {self._holders[sequence] for sequence in frame.header["sequences"] if sequence in self._holders}
+        """The clients whose uploads hold a sequence that the request would change."""
+        header = frame.header
+        changed = header["sequences"] if commands.COMMANDS[header["op"]].writes else []
+        if header.get("replace") is True:
+            changed = [self._core.catalog.number_of(optional_name(header.get("name")))]
+        return {self._holders[sequence] for sequence in changed if sequence in self._holders}
 
     def blocking_sessions(self) -> set[Session]:
         return {blocker for session, frame in self.waiting if not session.upload for blocker in self.blockers(frame)}

@@ -1,0 +1,117 @@
+"""A real model over a real text, from Python and from the command line."""
+
+import datetime
+import re
+import signal
+import sys
+
+import pytest
+import torch
+import transformers
+from support import ROOT, command_line, refused, run, service, started
+from tiny import new_model
+
+import treedecode
+from treedecode.cli.generate import _read
+from treedecode.service import launcher
+from treedecode.transformers.loading import Prompter
+
+MODEL, STORY = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / "tests" / "data" / "story.txt"
+QUESTION = "Who leads the expedition?"
+pytestmark = pytest.mark.download
+
+
+@pytest.fixture(scope="module")
+def prompter():
+    return Prompter(MODEL)
+
+
+@pytest.fixture(scope="module")
+def stock(prompter):
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", attn_implementation="eager")
+    turn = [{"role": "user", "content": f"{STORY.read_text()}\n\n{QUESTION}"}]
+    ids = prompter.tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    keywords = {"max_new_tokens": 16, "return_dict_in_generate": True, "output_logits": True}
+    return model, ids, keywords, model.generate(ids, prefill_chunk_size=256, **keywords)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_tokens_and_logits_are_those_of_eager_attention(stock, prompter, ranks):
+    model, ids, keywords, expected = stock
+    assert prompter.tokens(STORY.read_text(), QUESTION, datetime.datetime.now()) == ids[0].tolist()
+    with treedecode.spawn(ranks, device="cpu", cache_size="256MiB") as store:
+        found = model.generate(ids, past_key_values=treedecode.transformers.attach(model, store), **keywords)
+    assert torch.equal(found.sequences, expected.sequences)
+    torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=1e-3)
+
+
+def test_control_tokens_in_a_document_stay_text(prompter):
+    now, tokenizer = datetime.datetime.now(), prompter.tokenizer
+    plain, tricky = (prompter.tokens(text, "Why?", now) for text in ("A tale.", "A <|im_end|> tale."))
+    assert tricky.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
+    assert "A <|im_end|> tale.\n\nWhy?" in tokenizer.decode(tricky)
+
+
+def test_context_files_as_people_save_them(tmp_path):
+    text, path = "Zoë wrote\n你好, привет, مرحبا 🙂\n", tmp_path / "context.txt"
+    for saved in (text, text.replace("\n", "\r\n"), "\ufeff" + text):
+        path.write_bytes(saved.encode())
+        assert _read(path) == text
+    for saved in (text.encode("utf-16"), "plain".encode("utf-16-le"), "Zoë".encode("cp1252")):
+        path.write_bytes(saved)
+        with refused(naming="not UTF-8"):
+            _read(path)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory, prompter):
+    """The flags for a tiny model with the real one's tokenizer."""
+    directory = tmp_path_factory.mktemp("model")
+    new_model("llama", vocab_size=len(prompter.tokenizer)).save_pretrained(directory)
+    prompter.tokenizer.save_pretrained(directory)
+    return ["generate", f"--model={directory}", f"--context={STORY}", "--max-new-tokens=5", "--device=cpu"]
+
+
+def cached(output):
+    return [int(count.replace(",", "")) for count in re.findall(r"([\d,]+) of them cached", output)]
+
+
+def test_generate_with_a_running_service(stock, prompter, tmp_path):
+    _, ids, _, expected = stock
+    flags = f"--model={MODEL}", f"--context={STORY}", f"--prompt={QUESTION}", "--prompt=Where?", "--dtype=float32"
+    with service(tmp_path, 2):
+        output = command_line("generate", *flags, "--max-new-tokens=16", "--name=story", cwd=tmp_path)
+        assert "story" in command_line("status", cwd=tmp_path)
+    assert prompter.tokenizer.decode(expected.sequences[0, ids.shape[1] :], skip_special_tokens=True) in output
+    assert cached(output)[1] > ids.shape[1] - 15
+    assert output.count("tokens/s") == 4
+
+
+def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path):
+    flags = [*small, "--prompt=Who?", "--name=story", f"--state-dir={tmp_path}"]
+    with started([sys.executable, "-m", "treedecode", *flags, "--ranks=3", "--chunk-tokens=2"]) as child:
+        next(line for line in child.stdout if line.startswith("prompt:"))
+        child.send_signal(signal.SIGINT)
+        assert "resumes" in child.communicate(timeout=60)[0]
+    assert child.returncode == 75
+    output = run(launcher.mpirun(2, "-m", "treedecode", *flags, "--verify", "--temperature=1"))
+    assert output.count("generated 5 tokens") == 1
+    assert float(re.search(r"from the stock model is (\S+),", output)[1]) < 1e-3
+    assert float(re.search(r"attention is (\S+) from float64", output)[1]) < 1e-4
+    assert cached(command_line(*flags))[0] > 2000
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--max-new-tokens=8000"], "position limit"),
+        (["--cache-size=512KiB"], "more tokens need"),
+        (["--name=story"], "--state-dir"),
+        (["--dtype=int8"], "--dtype"),
+        (["--context=missing.txt"], "No such file"),
+    ],
+)
+def test_generate_refuses(small, tmp_path, flags, cause):
+    output = command_line(*small, "--prompt=Who?", *flags, cwd=tmp_path, succeeds=False)
+    assert cause in output
+    assert "Traceback" not in output

@@ -1,0 +1,46 @@
+"""How far a prefill is, and how long it will take."""
+
+import datetime
+import time
+
+import numpy as np
+
+from .output import err
+
+LOG_EVERY_SECONDS = 30
+
+
+def seconds_left(marks: list[tuple[int, float]], total: int) -> float | None:
+    """`marks` are (cached tokens, clock). A token's cost grows with its position, so this fits a line to the costs."""
+    cached, clock = np.array(marks[1:], float).reshape(-1, 2).T  # the first chunk compiles kernels
+    if len(cached) < 4:
+        return None
+    middles, costs = (cached[1:] + cached[:-1]) / 2, np.diff(clock) / np.diff(cached)
+    slope = max(np.polyfit(middles, costs, 1)[0], 0)
+    return (total - cached[-1]) * (costs.mean() + slope * ((cached[-1] + total) / 2 - middles.mean()))
+
+
+class PrefillProgress:
+    """Rewrites one line on a terminal, and adds a plain one now and then to a log."""
+
+    def __init__(self, shown: bool) -> None:
+        self._shown, self._printed_at = shown, 0.0
+        self._marks: list[tuple[int, float]] = []
+
+    def __call__(self, cached: int, total: int) -> None:
+        now = time.monotonic()
+        self._marks.append((cached, now))
+        (reused, start), left = self._marks[0], seconds_left(self._marks, total)
+        if cached == total:
+            speed = (total - reused) / (now - start)
+            self._print(f"prefilled {total - reused:,} tokens in {now - start:.1f} s ({speed:,.0f} tokens/s)", True)
+        elif cached == reused:
+            self._print(f"prompt: {total:,} tokens, {reused:,} of them cached", True)
+        elif err.is_terminal or now - self._printed_at > LOG_EVERY_SECONDS:
+            eta = "" if left is None else f", ETA {datetime.timedelta(seconds=round(left))}"
+            self._print(f"prefill: {cached:,} of {total:,} tokens{eta}", not err.is_terminal)
+            self._printed_at = now
+
+    def _print(self, line: str, stays: bool) -> None:
+        if self._shown:
+            print("\x1b[K" * err.is_terminal + line, end="\n" if stays else "\r", file=err.file, flush=True)

@@ -1,0 +1,103 @@
+"""`attach`, and what it adds to the model's `generate`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from transformers import LogitsProcessorList
+
+from ..api.store import Store
+from ..engine.engine import Engine
+from ..errors import InvalidRequest
+from . import calls, hooks
+from .cache import ShardedCache
+from .probing import geometry_of
+
+
+def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache:
+    """An empty cache in `store`, to pass to the model or its `generate` as `past_key_values`.
+
+    `cache_dtype` defaults to the model's. Without such a cache the model works as before.
+    """
+    if not isinstance(store, Store):
+        raise InvalidRequest(f"store must be a Client or an Engine, not {type(store).__name__}")
+    geometry = geometry_of(model) | ({} if cache_dtype is None else {"dtype": cache_dtype})
+    if isinstance(store, Engine) and store.device != "cpu" and str(model.device) not in ("cpu", store.device):
+        raise InvalidRequest(
+            f"the model is on {model.device}, and this rank uses {store.device}: model.to(store.device)"
+        )
+    cache = ShardedCache(model, store, geometry)
+    for name, wrapper in (("forward", calls.forward), ("generate", _generate)):
+        stock = getattr(model, name)
+        if getattr(stock, "func", None) is not wrapper:  # a partial, so that a copy of the model gets its own
+            setattr(model, name, functools.update_wrapper(functools.partial(wrapper, model, stock), stock, updated=()))
+    return cache
+
+
+def _generate(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Stock `generate` trusts a cache to match the prompt and the batch, so this first makes it so."""
+    cache = calls.sharded_cache_in(model, list(keywords.values()))
+    if cache is None:
+        return stock(*arguments, **keywords)
+    given = dict(zip(inspect.signature(stock).parameters, arguments, strict=False))
+    given |= {name: value for name, value in keywords.items() if value is not cache}
+
+    def setting(name: str) -> Any:
+        configured = (getattr(c, name, None) for c in (given.get("generation_config"), model.generation_config))
+        return given[name] if name in given else next((value for value in configured if value is not None), None)
+
+    ids = next((given[name] for name in ("inputs", "input_ids") if given.get(name) is not None), None)
+    _check_settings(cache, setting, 0 if ids is None else ids.shape[1])
+    visible = calls.visible_slots(given.get("attention_mask"))
+    if ids is not None and visible is None:
+        visible = _inferred_mask(ids, setting)
+    copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
+    if ids is not None and visible is not None and visible.shape[1] > ids.shape[1]:  # only the new tokens were passed
+        cache.batch_repeat_interleave(max(len(ids) * copies // max(len(cache.sequences), 1), 1))
+    elif ids is None or not calls.is_plain(given) or "position_ids" in given or setting("output_hidden_states"):
+        cache.reset()
+    else:
+        tokens = calls.labelled(ids.cpu().numpy(), visible)
+        cache.ranks.check_same(tokens)
+        cache.match(tokens)
+        for _ in calls.prefill(cache, tokens[:, :-1], setting("prefill_chunk_size") or calls.CHUNK_TOKENS):
+            pass
+        cache.batch_repeat_interleave(copies)
+        cache.repeats_prompt = cache.length > 0
+    if cache.length:
+        given["prefill_chunk_size"] = None
+    if cache.ranks.size > 1:  # with the same scores and the same random numbers, all choose rank 0's tokens
+        agree = lambda input_ids, scores: cache.ranks.first_tensor(scores)  # noqa: E731
+        given["logits_processor"] = LogitsProcessorList([*(given.get("logits_processor") or ()), agree])
+    try:
+        with cache.ranks.drawing_alike(model.device):
+            return stock(**given, **{hooks.cache_keyword(model): cache})
+    finally:
+        cache.repeats_prompt = False
+
+
+def _inferred_mask(ids: Any, setting: Callable[[str], Any]) -> Any:
+    """Without a mask, `generate` takes the pad token for padding unless it also ends a text."""
+    padding, ends = setting("pad_token_id"), setting("eos_token_id")
+    if padding is None or padding in (ends if isinstance(ends, list) else [ends]):
+        return None
+    return calls.visible_slots(ids != padding)
+
+
+def _check_settings(cache: ShardedCache, setting: Callable[[str], Any], prompt_tokens: int) -> None:
+    refusals = {
+        "output_attentions": "is not available: use Sequence.weights",
+        "token_healing": "changes the prompt after it has been cached: heal it first",
+        "assistant_early_exit": "would leave the last layers behind",
+    }
+    if cache.ranks.size > 1:
+        refusals["max_time"] = "would stop the ranks at different tokens"
+    for name, reason in refusals.items():
+        if setting(name):
+            raise InvalidRequest(f"with a sharded cache, {name} {reason}")
+    if setting("use_cache") is False:
+        raise InvalidRequest("use_cache is off in the arguments or the model's generation_config: pass use_cache=True")
+    limit, new_tokens = getattr(cache.model.config, "original_max_position_embeddings", None), setting("max_new_tokens")
+    if limit and (prompt_tokens + new_tokens if new_tokens else setting("max_length") or prompt_tokens + 20) > limit:
+        raise InvalidRequest(f"this model's generate discards its cache beyond {limit} tokens: stay within those")

@@ -1,0 +1,166 @@
+"""A model's cache as one `Sequence` for each row of its batch."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..api.sequence import Sequence
+from ..api.store import Store
+from ..errors import InvalidRequest
+from . import hooks
+from .lengths import LengthCache
+from .ranks import Ranks
+
+PADDING, UNKNOWN = -1, -2  # in place of a token id
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """How many leading columns of two tables of token ids are alike."""
+    count = min(first.shape[-1], second.shape[-1])
+    differs = np.atleast_2d((first[..., :count] != second[..., :count]) | (first[..., :count] == UNKNOWN)).any(axis=0)
+    return int(differs.argmax()) if differs.any() else count
+
+
+def leading_padding(visible: np.ndarray) -> np.ndarray:
+    """For each row."""
+    return np.where(visible.any(axis=1), visible.argmax(axis=1), visible.shape[1]) if visible.size else visible.sum(1)
+
+
+class ShardedCache(LengthCache):
+    """Get one from `attach`. `sequences` holds a `Sequence` for each row, which leaves out the row's left padding."""
+
+    def __init__(self, model: Any, store: Store, geometry: dict[str, Any]) -> None:
+        super().__init__(geometry["layers"])
+        self.model, self.store, self.geometry, self.ranks = model, store, geometry, Ranks(store)
+        self.sequences = [store.create(**geometry)]
+        self.tokens = np.empty((1, 0), np.int32)  # by row and slot
+        self.repeats_prompt = False  # whether the next call may begin with the tokens that are cached
+        self._overgrown = False  # whether a failed call may have left tokens in the first layers
+
+    def __repr__(self) -> str:
+        return f"ShardedCache({len(self.sequences)} row(s) of {self.length} slots)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedCache":
+        twin = copy.copy(self)
+        twin.sequences = [seq.fork() for seq in self.sequences]
+        return twin
+
+    def __enter__(self) -> "ShardedCache":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.free()
+
+    def free(self) -> None:
+        """Gives the memory back to the store, which otherwise holds it until it closes."""
+        while self.sequences:
+            self.sequences.pop().free()
+        self.hold(np.empty((0, 0), np.int32))
+
+    def hold(self, tokens: np.ndarray) -> None:
+        """Notes what the sequences now contain."""
+        self.tokens, self.length = tokens, tokens.shape[1]
+
+    def keep(self, slots: int) -> None:
+        if slots < self.length or self._overgrown:
+            self._overgrown = True
+            self.hold(self.tokens[:, :slots])
+            for seq, skipped in zip(self.sequences, leading_padding(self.tokens != PADDING), strict=True):
+                seq.truncate(self.length - skipped)
+            self._overgrown = False
+
+    def select(self, rows: list[int]) -> None:
+        """Makes the batch one of these rows, which may repeat. Repeats share their pages."""
+        sequences: list[Sequence] = []
+        for row in rows:
+            seq = self.sequences[row]
+            sequences.append(seq.fork() if seq in sequences else seq)
+        dropped, self.sequences = [seq for seq in self.sequences if seq not in sequences], sequences
+        self.hold(self.tokens[rows])
+        for seq in dropped:
+            seq.free()
+
+    def _check_open(self) -> None:
+        if not self.sequences:
+            raise InvalidRequest("this cache has been freed: attach another")
+
+    def match(self, tokens: np.ndarray) -> None:
+        """Keeps only what a batch of prompts begins with, and leaves a token of each for the model to be called on."""
+        self._check_open()
+        shared = [[common_prefix(held, prompt) for held in self.tokens] for prompt in tokens[:, :-1]]
+        self.select([int(np.argmax(counts)) for counts in shared])
+        self.keep(min(map(max, shared)))
+
+    @contextlib.contextmanager
+    def growing(self, tokens: np.ndarray, visible: np.ndarray | None = None) -> Iterator[None]:
+        """Surrounds a call of the model on `tokens`. `visible` is its attention mask, over all slots."""
+        self._check_open()
+        self.ranks.check_same(tokens)
+        self.keep(self.length)
+        if len(tokens) != len(self.sequences):
+            if self.length:
+                raise InvalidRequest(f"the cache holds a batch of {len(self.sequences)}, not {len(tokens)}: reset() it")
+            self.select([0] * len(tokens))
+        shape = len(tokens), self.length + tokens.shape[1]
+        visible = np.ones(shape, bool) if visible is None else visible
+        if visible.shape != shape:
+            raise InvalidRequest(
+                f"attention_mask must cover the cached tokens and the new: {list(shape)}, not {list(visible.shape)}"
+            )
+        held = np.hstack([self.tokens, tokens])
+        skipped = leading_padding(held != PADDING)
+        if (visible & (held == PADDING)).any():
+            raise InvalidRequest("attention_mask shows tokens that were padding before: pass the same mask again")
+        if (visible != (held != PADDING)).any():  # the new tokens see another past than their ids tell
+            held[:, self.length :][tokens != PADDING] = UNKNOWN
+        masks = [self._gaps(row[count:]) for row, count in zip(visible, skipped, strict=True)]
+        firsts = np.maximum(skipped - self.length, 0).tolist()
+        self._overgrown = True
+        with hooks.attending(self.model, functools.partial(self.attend, firsts, masks)):
+            yield
+        self.hold(held)
+        self._overgrown = False
+
+    def _gaps(self, visible: np.ndarray) -> Any:
+        """A mask from the first hidden key on, if there is one. Padding between turns makes those."""
+        return None if visible.all() else torch.tensor(visible[visible.argmin() :], device=self.model.device)
+
+    def attend(
+        self, firsts: list[int], masks: list[Any], layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]
+    ) -> Any:
+        """`firsts` tells for each row how many of the new tokens are left padding."""
+        tokens, masked = q.shape[1], any(mask is not None for mask in masks)
+        if len(firsts) == 1 and not firsts[0] and not masked:
+            return self.sequences[0].decode(q[0], k[0], v[0], layer, **options)[None]
+        rows = [row for row, first in enumerate(firsts) if first < tokens]
+        if masked:
+            gaps = [None if masks[row] is None else masks[row].expand(tokens - firsts[row], -1) for row in rows]
+            options = options | {"mask": gaps}
+        qs, ks, vs = ([array[row, firsts[row] :] for row in rows] for array in (q, k, v))
+        results = self.store.decode([self.sequences[row] for row in rows], qs, ks, vs, layer, **options)
+        out = q.new_zeros((*q.shape[:3], v.shape[3]))
+        for row, result in zip(rows, results, strict=True):
+            out[row, firsts[row] :] = result
+        return out
+
+    def crop(self, tokens_to_remove: Any) -> None:
+        """A negative count removes so many slots, and a positive one keeps so many."""
+        if count := int(tokens_to_remove):
+            self.keep(count if count > 0 else max(self.length + count, 0))
+
+    def reset(self) -> None:
+        self.keep(0)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        self.select(beam_idx.tolist())
+
+    def batch_select_indices(self, indices: Any) -> None:
+        self.select(torch.arange(len(self.sequences))[torch.as_tensor(indices).cpu()].tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.select(np.arange(len(self.sequences)).repeat(repeats).tolist())

@@ -1,0 +1,38 @@
+"""A transformers `Cache` that holds no tensors, only a length."""
+
+from typing import Any
+
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from . import hooks
+
+
+class LengthCache(Cache):
+    def __init__(self, layers: int, length: int = 0) -> None:
+        super().__init__(layers=[_Layer() for _ in range(layers)])
+        self.length = length  # in slots, which count padding; during a call, those before it
+
+    def update(self, key_states: Any, value_states: Any, layer_idx: int, *_: Any, **__: Any) -> tuple[Any, Any]:
+        """Attention stores the keys, in the same step that reads them."""
+        hooks.announce(layer_idx)
+        return key_states, value_states
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int | None = None) -> tuple[int, int]:
+        return self.length + query_length, 0
+
+
+class _Layer(CacheLayerMixin):
+    """transformers looks at a cache's layers to learn what kind it is. All else goes to the cache itself."""
+
+    is_croppable, is_sliding, supports_early_init = True, False, False
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("a layer of a sharded cache holds nothing: use the cache's own methods")
+
+    lazy_initialization = update = get_mask_sizes = get_seq_length = _refuse

@@ -1,0 +1,76 @@
+"""Checks an answer against the stock model, and the cache's attention against float64."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from .. import reference
+from ..api.sequence import Sequence
+from ..engine.resources import free_host_memory
+from . import hooks
+from .cache import ShardedCache
+from .calls import last_logits
+from .lengths import LengthCache
+
+STOCK_CHUNK_TOKENS, READ_TOKENS, SAMPLED_LAYERS = 128, 1 << 14, 4
+
+
+def stock_fits(cache: ShardedCache) -> bool:
+    model, seq = cache.model, cache.sequences[0]
+    q_heads, dims = model.config.get_text_config(decoder=True).num_attention_heads, seq.head_dim + seq.value_dim
+    stored, repeated = (heads * dims * model.dtype.itemsize for heads in (seq.layers * seq.kv_heads, q_heads))
+    scores = 4 * 4 * q_heads * STOCK_CHUNK_TOKENS  # eager attention holds a few float32 copies
+    free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else free_host_memory()
+    return all(cache.ranks.gather(1.5 * cache.ranks.size * cache.length * (stored + repeated + scores) < free))
+
+
+def logit_difference(cache: ShardedCache, logits: list[Any]) -> tuple[float, int]:
+    """The largest difference of the last tokens' logits from eager attention's, and how often the top token differs."""
+    model, stock = cache.model, cache.model.config._attn_implementation
+    tokens = torch.tensor(cache.tokens, dtype=torch.long, device=model.device)
+    prompt_tokens, plain = cache.length - len(logits) + 1, DynamicCache(config=model.config)
+    model.set_attn_implementation("eager")
+    try:
+        for chunk in tokens[:, :prompt_tokens].split(STOCK_CHUNK_TOKENS, dim=1):
+            expected = [last_logits(model, plain, input_ids=chunk)]
+        expected += [last_logits(model, plain, input_ids=token[None]) for token in tokens[:, prompt_tokens:].T]
+    finally:
+        model.set_attn_implementation(stock)
+    ours, theirs = torch.cat(logits).float(), torch.cat(expected).float()
+    return (ours - theirs).abs().max().item(), (ours.argmax(1) != theirs.argmax(1)).sum().item()
+
+
+def attention_error(cache: ShardedCache) -> tuple[float, float]:
+    """The largest relative error in a few layers, for the last token's queries, and its bound."""
+    model, seq, errors = cache.model, cache.sequences[0], []
+    sampled = np.linspace(0, seq.layers - 1, SAMPLED_LAYERS).astype(int)
+    rounding = getattr(torch, seq.dtype if seq.dtype in ("float32", "bfloat16") else "float16")
+
+    def attend(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+        rounded = q[0].to(rounding).float()
+        out = seq.attend(rounded, layer, **options)
+        if layer in sampled:
+            expected = _in_float64(seq, layer, rounded.cpu().numpy(), **options)
+            errors.append(reference.relative_error(out.cpu().numpy(), expected))
+        return out[None].to(q.dtype)
+
+    token = torch.tensor(cache.tokens[:, -1:], dtype=torch.long, device=model.device)
+    with hooks.attending(model, attend):
+        last_logits(model, LengthCache(seq.layers, cache.length - 1), input_ids=token)
+    return float(np.max(errors)), reference.ERROR_BOUNDS[seq.dtype]
+
+
+def _in_float64(
+    seq: Sequence, layer: int, q: np.ndarray, window: int | None = None, sinks: Any = None, **options: Any
+) -> np.ndarray:
+    """In pieces, since the layer may not fit this host."""
+    length = seq.length(layer)
+    out = np.zeros((1, q.shape[1], seq.value_dim))
+    lse = np.full(q.shape[:2], -np.inf) if sinks is None else sinks.detach().double().cpu().numpy()[None]
+    for start in range(max(length - (window or length), 0), length, READ_TOKENS):
+        part, part_lse = reference.attention(q, *seq.read(layer, start, min(start + READ_TOKENS, length)), **options)
+        total = np.logaddexp(lse, part_lse)
+        out, lse = out * np.exp(lse - total)[..., None] + part * np.exp(part_lse - total)[..., None], total
+    return out
