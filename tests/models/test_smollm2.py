@@ -40,7 +40,8 @@ def test_tokens_and_logits_are_those_of_eager_attention(stock, prompter, ranks):
     model, ids, keywords, expected = stock
     assert prompter.tokens(STORY.read_text(), QUESTION, datetime.datetime.now()) == ids[0].tolist()
     with treedecode.spawn(ranks, device="cpu", cache_size="256MiB") as store:
-        found = model.generate(ids, past_key_values=treedecode.transformers.attach(model, store), **keywords)
+        cache = treedecode.transformers.attach(model, store)
+        found = model.generate(ids, past_key_values=cache, **keywords)
     assert torch.equal(found.sequences, expected.sequences)
     torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=1e-3)
 

@@ -72,11 +72,13 @@ class Bench:
         layout = Geometry.parse(**self._geometry | {"dtype": dtype}).layout
         return self._geometry["layers"] * layout.blocks_for(tokens // PAGE_TOKENS + 1) * BLOCK_BYTES
 
+    def _bytes_per_microsecond(self) -> float:
+        data = torch.ones(1 << (26 if self._device == "cpu" else 31), device=self._device)
+        return data.nbytes / median_microseconds(lambda: data.sum().item(), 5)
+
     def floor(self, cache_dtype: str) -> Iterator[Row]:
         """The weights that a step reads and the cache, at the speed of a plain read."""
-        data = torch.ones(1 << (26 if self._device == "cpu" else 30), device=self._device)
-        speed = 4 * data.nbytes / median_microseconds(lambda: sum(data.sum() for _ in range(4)).item(), 5)
-        del data
+        speed = self._bytes_per_microsecond()
         self.release_memory()
         weights = sum(p.nbytes for p in self._model.parameters()) - self._model.get_input_embeddings().weight.nbytes
         for length in self._lengths:
