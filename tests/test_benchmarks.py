@@ -69,6 +69,15 @@ def test_service(tmp_path, device):
     assert {row["case"] for row in rows} == {"one step", "2 clients, per step"}
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_model(tmp_path, device):
+    pytest.importorskip("transformers")
+    methods = [f"--method={method}" for method in ("engine", "dynamic", "client")]
+    rows = bench(tmp_path, "model", "--tiny", "--tokens=200", *methods, f"--device={device}")
+    assert {row["case"] for row in rows} == {"prefill-200", "token-200"}
+    assert {row["method"] for row in rows} > {"treedecode", "treedecode through Client", "DynamicCache, flash"}
+
+
 def test_storage(tmp_path):
     rows = bench(tmp_path, "storage", "--tokens=1000", "--device=cpu")
     assert {row["method"] for row in rows} == {"treedecode", "plain socket", "file copy", "file copy, with fsync"}

@@ -15,4 +15,6 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example(code, tmp_path):
-    assert "Warning" not in run([sys.executable, "-c", code], tmp_path)
+    if "import transformers" in code:
+        pytest.importorskip("transformers")
+    assert not re.search(r"\wWarning", run([sys.executable, "-c", code], tmp_path))

@@ -19,6 +19,7 @@ from ..errors import Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
 from ..service.client import connect
 from ..service.endpoint import default_endpoint
+from ..service.launcher import SHARING_CORES
 from ..service.spawn import spawn
 from ..settings import Settings
 from . import flags
@@ -62,6 +63,8 @@ def generate(
     store_flags: dict[str, Any] = {"device": device, "cache_size": cache_size, "state_dir": state_dir}
     with ending_all_ranks(), contextlib.ExitStack() as stack:
         open_store, model_device = _choose_store(stack, endpoint, ranks, store_flags, name)
+        if not model_device:
+            os.environ.update(SHARING_CORES | dict(os.environ))  # before torch starts its threads
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise Unavailable("generate needs torch and transformers: pip install 'treedecode[transformers]'")
         from .answering import Job

@@ -16,6 +16,8 @@ OPEN_MPI_DEFAULTS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+# A client and its service take turns on the same cores, where idle OpenMP threads would spin for milliseconds.
+SHARING_CORES = {"GOMP_SPINCOUNT": "10000"}
 
 
 def mpirun(ranks: int, *python_arguments: str) -> list[str]:

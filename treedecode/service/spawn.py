@@ -62,7 +62,7 @@ class Service:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=launcher.environment(),
+                env=launcher.SHARING_CORES | launcher.environment(),
                 start_new_session=True,
             )
         self._finalizer = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
