@@ -78,6 +78,13 @@ def test_wgmma(dtype, dim, hooks, tmp_path, monkeypatch):
 
 def test_combine(arch):
     assert_compiles("combine.cu", arch, {})
+    assert_compiles("fold.cu", arch, {})
+
+
+def test_stripes(arch):
+    layout, hooks = layout_of("float16", 128, 128), HOOKS[2]
+    variant, _ = choose_variant(layout, GPUS[arch], (4,), False, hooks, stripes=43)
+    assert_compiles("attend.cu", arch, defines(layout, hooks, **variant._asdict()))
 
 
 def test_every_variant_fits_its_gpu():
@@ -85,8 +92,8 @@ def test_every_variant_fits_its_gpu():
     shapes = [*itertools.product(dims, dims), (576, 512), (576, 16), (272, 272), (384, 256)]
     for dtype, shape, gpu in itertools.product(DTYPES, shapes, GPUS.values()):
         layout = layout_of(dtype, *shape)
-        for rows, batch in itertools.product((1, 4, 8, 16), (1, 128)):
-            variant, _ = choose_variant(layout, gpu, (rows,) * batch, portable=False)
+        for rows, (batch, stripes) in itertools.product((1, 4, 8, 16), [(1, 0), (128, 0), (1, 128)]):
+            variant, _ = choose_variant(layout, gpu, (rows,) * batch, False, stripes=stripes)
             assert variant.shared_bytes(layout, gpu) + STATIC_SHARED_BYTES <= gpu.shared_bytes, (vars(layout), variant)
             assert variant.rows * layout.state_width <= MOST_UNIT_FLOATS
             assert variant.max_batch <= 32 * variant.warps

@@ -28,6 +28,8 @@ def serve(
     cache_size: flags.CacheSize = None,
     threads: flags.Threads = None,
     ranks_per_node: flags.RanksPerNode = None,
+    head_groups: flags.HeadGroups = 1,
+    cpu_ranks: flags.CpuRanks = 0,
     combine: flags.Combine = "auto",
     kernel: flags.Kernel = "auto",
     rank_timeout: Annotated[
@@ -44,10 +46,11 @@ def serve(
     """Serve exact attention over a KV cache that is sharded across the ranks of an MPI job."""
     ranks = {"device": device, "cache_size": cache_size, "threads": threads, "kernel": kernel}
     tree = {"ranks_per_node": ranks_per_node, "combine": combine, "rank_timeout": rank_timeout}
+    placement = {"head_groups": head_groups, "cpu_ranks": cpu_ranks}
     state = {"state_dir": state_dir, "restore": restore, "checkpoint_every": checkpoint_every}
     ports = {"host": host, "port": port, "endpoint_file": endpoint_file, "metrics_port": metrics_port}
     try:
-        job.run(*parse_flags(ranks | tree | state | ports), owner_pid)
+        job.run(*parse_flags(ranks | tree | placement | state | ports), owner_pid)
     except Error as error:
         if is_first_rank():
             print(f"error: {error}", file=sys.stderr)

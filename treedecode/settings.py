@@ -27,6 +27,8 @@ class Settings:
     rank_timeout: float = 300.0
     state_dir: Path | None = None
     restore: bool = False
+    head_groups: int = 1
+    cpu_ranks: int = 0
 
     @property
     def device_kind(self) -> str:
@@ -43,6 +45,8 @@ class Settings:
         settings = cls(**{name: PARSERS[name](value) for name, value in flags.items() if value is not None})
         if settings.restore and not settings.state_dir:
             raise InvalidRequest("restore needs the state_dir (--state-dir) that holds the checkpoint")
+        if settings.cpu_ranks and settings.device == "cpu":
+            raise InvalidRequest("cpu_ranks adds CPU ranks to GPU ranks, and device is cpu: use device auto")
         return settings
 
 
@@ -65,6 +69,8 @@ PARSERS: dict[str, Any] = {
     "cache_size": _cache_size,
     "threads": lambda value: checks.integer("threads", value, 1, 1024),
     "ranks_per_node": lambda value: checks.integer("ranks_per_node", value, 1, 1 << 20),
+    "head_groups": lambda value: checks.integer("head_groups", value, 1, 1024),
+    "cpu_ranks": lambda value: checks.integer("cpu_ranks", value, 0, 1 << 20),
     "combine": lambda value: checks.choice("combine", value, COMBINES),
     "kernel": lambda value: checks.choice("kernel", value, KERNELS),
     "rank_timeout": lambda value: checks.seconds("rank_timeout", value),

@@ -1,5 +1,6 @@
 """Steps captured in a CUDA graph, and replayed while the sequence grows."""
 
+import functools
 import time
 
 import numpy as np
@@ -118,3 +119,23 @@ def test_100_000_steps_with_ranks_delayed_at_random(engine, rng):
     means = values[:, 0].cumsum(axis=0, dtype=np.float64) / np.arange(1, steps + 1)[:, None, None]
     assert (abs(outs.get() - means) <= reference.ERROR_BOUNDS["float16"] * means + 1e-7).all()
     seq.free()
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_head_groups_and_reproducible_sequences(engine, world_flags, library, rng, reproducible):
+    ranks = len(engine.stats()["ranks"])
+    with treedecode.Engine(**world_flags("cuda"), head_groups=ranks) as grouped:
+        for store in (engine, grouped):
+            seq = store.create(kv_heads=ranks, head_dim=128, dtype="float16", reproducible=reproducible)
+            q, k, v = map(library.array, step_for(rng, seq, 4 * ranks, 2200))
+            assert_exact(seq, q[-9:], seq.decode(q, k, v)[-9:])
+            twin, step = seq.fork(), (q[:1], k[:1], v[:1])
+            seq.reserve(70)
+            replay, out = library.capture(functools.partial(seq.decode, *step))
+            for _ in range(70):
+                replay()
+                eager = twin.decode(*step)
+            assert np.array_equal(to_numpy(out), to_numpy(eager))
+            assert_exact(seq, step[0], out)
+            seq.free()
+            twin.free()

@@ -36,6 +36,10 @@ class Work:
         # Set only inside an upload: the queries then see its tokens, and so many keys follow the last query.
         self.later = later
 
+    def for_heads(self, q_heads: slice, kv_heads: slice) -> "Work":
+        k, v = self.k and self.k.heads(kv_heads), self.v and self.v.heads(kv_heads)
+        return Work(self.sequence, self.layer, self.q.heads(q_heads), k, v, self.at, self.later)
+
     def check(self, geometry: Geometry) -> None:
         geometry.check_queries(self.q.shape)
         if self.k is not None and self.v is not None:

@@ -9,15 +9,13 @@ import numpy as np
 from .. import checks
 from ..errors import InvalidRequest
 from ..kernels import abi
-from ..kernels.layout import Layout
+from ..kernels.layout import Layout, shared_layout
 from .tensors import Tensor, as_tensor
 
 CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8", "float8_e4m3")
 MAX_HEADS = 1024
 MAX_LAYERS = 4096
 MAX_TOKENS = 1 << 30
-
-_shared_layout = functools.cache(Layout)  # one object per geometry, so that `is` compares them
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Geometry:
     layers: int
     values_in_keys: bool = False
     retain: tuple[int | None, ...] | None = None  # by layer
+    reproducible: bool = False
 
     @classmethod
     def parse(
@@ -40,6 +39,7 @@ class Geometry:
         value_dim: Any = None,
         values_in_keys: Any = False,
         retain: Any = None,
+        reproducible: Any = False,
     ) -> "Geometry":
         values_in_keys, layers = (
             checks.flag("values_in_keys", values_in_keys),
@@ -56,6 +56,7 @@ class Geometry:
             layers,
             values_in_keys,
             None if retain is None else _retained(retain, layers),
+            checks.flag("reproducible", reproducible),
         )
 
     @classmethod
@@ -68,7 +69,9 @@ class Geometry:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return _shared_layout(self.dtype, self.kv_heads, self.head_dim, self.value_dim, self.values_in_keys)
+        return shared_layout(
+            self.dtype, self.kv_heads, self.head_dim, self.value_dim, self.values_in_keys, self.reproducible
+        )
 
     @functools.cached_property
     def step_rows(self) -> int:

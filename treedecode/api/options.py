@@ -45,6 +45,14 @@ class Options(NamedTuple):
         by_head = converted(self, "alibi", "sinks")
         return by_head._replace(sights=tuple(converted(sight, "mask", "depths", "blocks") for sight in self.sights))
 
+    def for_heads(self, span: slice) -> "Options":
+        def cut(name: str, array: Tensor) -> Tensor:
+            if name in ("alibi", "sinks"):
+                return array.tokens(span.start, span.stop)
+            return array.heads(span) if name == "mask" and array.shape[1] > 1 else array
+
+        return self.with_arrays(cut) if self.has_arrays else self
+
     @property
     def has_arrays(self) -> bool:
         return bool(self.alibi or self.sinks or self.sights)

@@ -38,6 +38,7 @@ class Sequence:
         self.layers, self.kv_heads, self.dtype = geometry.layers, geometry.kv_heads, geometry.dtype
         self.head_dim, self.value_dim = geometry.head_dim, geometry.value_dim
         self.values_in_keys, self.retain = geometry.values_in_keys, geometry.retain
+        self.reproducible = geometry.reproducible
 
     def __repr__(self) -> str:
         geometry = ", ".join(f"{key}={value!r}" for key, value in self._geometry.as_dict().items())

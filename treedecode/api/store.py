@@ -39,11 +39,12 @@ class Store:
         values_in_keys: bool = False,
         retain: int | list[int | None] | None = None,
         metadata: dict[str, Any] | None = None,
+        reproducible: bool = False,
         **unknown: Any,
     ) -> Sequence:
         """An empty sequence. Without a name it goes when this store closes; with one it stays until freed."""
         checks.known_keywords("keyword", unknown, CREATE_KEYWORDS)
-        geometry = Geometry.parse(kv_heads, head_dim, dtype, layers, value_dim, values_in_keys, retain)
+        geometry = Geometry.parse(kv_heads, head_dim, dtype, layers, value_dim, values_in_keys, retain, reproducible)
         text = metadata_text(metadata)
         with self._lock:
             number = self._driver.create(geometry, optional_name(name), text)

@@ -28,6 +28,9 @@ class HostTensor:
     def tokens(self, start: int, stop: int) -> "HostTensor":
         return HostTensor(self.array[start:stop], self.like)
 
+    def heads(self, span: slice) -> "HostTensor":
+        return HostTensor(self.array[:, span], self.like)
+
     def unstack(self) -> "list[Tensor]":
         return [HostTensor(array, self.like) for array in self.array]
 
@@ -62,6 +65,11 @@ class GpuTensor:
     def tokens(self, start: int, stop: int) -> "GpuTensor":
         stop = min(stop, self.shape[0])
         return self._view(start, (stop - start, *self.shape[1:]), slice(start, stop))
+
+    def heads(self, span: slice) -> "GpuTensor":
+        shape = self.shape[0], span.stop - span.start, *self.shape[2:]
+        fields, index = (self.fields[0] + span.start * self.fields[2], *self.fields[1:]), (slice(None), span)
+        return GpuTensor(self.source, self.like, self.is_torch, self.device, shape, fields, (*self.index, index))
 
     def unstack(self) -> "list[Tensor]":
         return [self._view(i, self.shape[1:], i) for i in range(self.shape[0])]

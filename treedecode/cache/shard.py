@@ -16,10 +16,11 @@ class Shard:
     A later fork takes nothing from that: the fork ends where the parent goes on, so only the fork must copy.
     """
 
-    def __init__(self, pool: Pool, layout: Layout, placement: Placement, rank: int) -> None:
-        self.pool, self.layout, self.placement, self.rank = pool, layout, placement, rank
+    def __init__(self, pool: Pool, layout: Layout, placement: Placement) -> None:
+        self.pool, self.layout, self.placement = pool, layout, placement
         self.length = 0
         self.writable = 0
+        self.extent = 0  # the pages allocated, on all ranks
         self.reserved = 0  # graph replays may grow the length up to this
         self.kept_from = 0  # tokens before this have been dropped
         self.held_from = 0  # and the pages before this have been given back
@@ -31,7 +32,7 @@ class Shard:
 
     def fields(self, length: int) -> tuple[int, ...]:
         """As a `Shard` of abi.h, were it `length` tokens long."""
-        local_tokens = self.placement.local_tokens(self.rank, length)
+        local_tokens = self.placement.local_tokens(length)
         return (
             self.blocks.address,
             self.positions.address,
@@ -45,7 +46,7 @@ class Shard:
 
     def local_page_range(self, start: int, stop: int) -> range:
         """This rank's pages that hold any of tokens [start, stop)."""
-        first, last = (self.placement.local_tokens(self.rank, length) for length in (start, stop))
+        first, last = (self.placement.local_tokens(length) for length in (start, stop))
         return range(first // PAGE_TOKENS, divide_up(last, PAGE_TOKENS)) if first < last else range(0)
 
     def _block_span(self, pages: range) -> slice:
@@ -56,7 +57,7 @@ class Shard:
         return span.start + self.pool.shared(self.blocks.values[span])
 
     def _missing_blocks(self, length: int) -> int:
-        return max(self.layout.blocks_for(self.placement.local_pages(self.rank, length)) - self.blocks.size, 0)
+        return max(self.layout.blocks_for(self.placement.local_pages(length)) - self.blocks.size, 0)
 
     def most_blocks_needed(self, start: int, stop: int) -> int:
         """A bound on `blocks_needed` that holds on every rank."""
@@ -80,17 +81,19 @@ class Shard:
         self.writable = max(self.writable, divide_up(stop, PAGE_TOKENS) * PAGE_TOKENS if start < stop else stop)
 
     def _list_pages(self, length: int) -> None:
-        listed, pages = self.positions.size, self.placement.local_pages(self.rank, length)
+        self.extent = max(self.extent, divide_up(length, PAGE_TOKENS))
+        listed, pages = self.positions.size, self.placement.local_pages(length)
         if pages > listed:
-            self.positions.write(listed, self.placement.positions(self.rank, listed, pages))
+            self.positions.write(listed, self.placement.positions(listed, pages))
 
     def release_beyond(self, length: int) -> None:
         """Gives back the pages that hold none of the first `length` tokens."""
-        self.positions.size = min(self.positions.size, self.placement.local_pages(self.rank, length))
+        self.positions.size = min(self.positions.size, self.placement.local_pages(length))
         kept = self.layout.blocks_for(self.positions.size)
         self.pool.release(self.blocks.values[max(kept, self._dropped_blocks) :])
         self.blocks.size = kept
-        self.writable = min(self.writable, length)
+        self.writable, self.extent = min(self.writable, length), min(self.extent, divide_up(length, PAGE_TOKENS))
+        self.placement = self.placement.cut_to(self.extent)
 
     def truncate(self, length: int, reserved: int) -> None:
         self.length, self.reserved, self.branch = length, reserved, self.branch.truncated(length)
@@ -109,7 +112,7 @@ class Shard:
             self._dropped_blocks = first
 
     def _first_block_from(self, position: int) -> int:
-        return self.layout.first_block(self.placement.local_tokens(self.rank, position) // PAGE_TOKENS)
+        return self.layout.first_block(self.placement.local_tokens(position) // PAGE_TOKENS)
 
     def skip_to(self, position: int) -> None:
         """Makes an empty shard one that has dropped the tokens before `position`. `make_writable` must follow."""
@@ -118,7 +121,7 @@ class Shard:
         self.blocks.write(0, np.zeros(self._dropped_blocks, np.int32))
 
     def fork(self, length: int) -> "Shard":
-        fork = Shard(self.pool, self.layout, self.placement, self.rank)
+        fork = Shard(self.pool, self.layout, self.placement.cut_to(divide_up(length, PAGE_TOKENS)))
         fork.length = fork.writable = length
         fork._list_pages(length)
         fork.blocks.write(0, self.blocks.values[: self.layout.blocks_for(fork.positions.size)])
@@ -152,11 +155,12 @@ class Shard:
 
     def read_into(self, k: np.ndarray, v: np.ndarray, start: int) -> None:
         """Copies this rank's tokens among [start, start + len(k)) to their places in `k` and `v`."""
-        local = self.local_page_range(start, start + len(k))
+        local, heads = self.local_page_range(start, start + len(k)), self.placement.seat.heads(k.shape[1])
         if not local:
             return
         pages = self.layout.new_pages(len(local))
         self.copy_pages_out(local.start, pages)
         places = self.positions.values[local.start : local.stop, None] + np.arange(PAGE_TOKENS) - start
         wanted = (places >= 0) & (places < len(k))
-        k[places[wanted]], v[places[wanted]] = (tensor[wanted] for tensor in self.layout.keys_and_values(pages))
+        for target, tensor in zip((k, v), self.layout.keys_and_values(pages), strict=True):
+            target[places[wanted], heads] = tensor[wanted]

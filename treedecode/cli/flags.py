@@ -15,6 +15,8 @@ CacheSize = Annotated[
 ]
 Threads = Annotated[int | None, Option(help="Per CPU rank.", show_default="the rank's share of the cores")]
 RanksPerNode = Annotated[int | None, Option(help="Group ranks as if on separate nodes of this size.")]
+HeadGroups = Annotated[int, Option(help="Split the KV heads over so many groups of ranks, each sharding the sequence.")]
+CpuRanks = Annotated[int, Option(help="So many of each node's ranks run on CPUs, and take what the GPUs cannot hold.")]
 Combine = Annotated[str, Option(help="How a node's GPUs merge: peer (CUDA IPC), host, or auto for the faster.")]
 Kernel = Annotated[str, Option(help="auto, portable (no tensor cores or vector extensions), avx2 or avx512.")]
 StateDir = Annotated[str | None, Option(help="Where snapshots and the checkpoint go. Every rank must see it.")]

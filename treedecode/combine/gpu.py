@@ -7,16 +7,15 @@ from ..kernels.cuda.combine import MergeStates
 from ..kernels.cuda.launch import call_on_host
 from .host import HostTree
 from .peers import PeerMailboxes
-from .topology import Topology
 
 REGISTER_PORTABLE_AND_MAPPED = 3
 
 
 class GpuTree:
-    """A kernel writes states to `states_address`; then either method merges them with every other rank's."""
+    """A kernel writes states to `states_address`; then any method merges them with every other rank's."""
 
-    def __init__(self, topology: Topology, host: HostTree) -> None:
-        self._host, self._one_node, self._finish = host, topology.nodes == 1, MergeStates()
+    def __init__(self, host: HostTree) -> None:
+        self._host, self._one_node, self._finish = host, host.topology.nodes == 1, MergeStates()
         for address, size in host.regions:
             runtime.hostRegister(address, size, REGISTER_PORTABLE_AND_MAPPED)
         self.failure_address, self.outcome_address, self._slot, self._result = (
@@ -31,14 +30,21 @@ class GpuTree:
 
     def finish_on_gpu(self, stream: int, rows: int, width: int, output: tuple[int, ...]) -> None:
         """On one node this only queues work, so a graph can hold it."""
+        if self._one_node and self.peers:
+            self.peers.combine(stream, self.states_address, rows, width, output, 0)
+        else:
+            self._finish(stream, self.merge_on_gpu(stream, rows, width), rows, width, output)
+
+    def merge_on_gpu(self, stream: int, rows: int, width: int) -> int:
+        """Likewise, but returns the address where later kernels find the merged states."""
         if not self._one_node:
             self.merge_to_host(stream, rows, width)
         elif self.peers:
-            self.peers.combine(stream, self.states_address, rows, width, output, 0)
-            return
+            self.peers.combine(stream, self.states_address, rows, width, abi.NO_OUTPUT, self.peers.merged_address)
+            return self.peers.merged_address
         else:
             call_on_host(stream, *self._host.callback(rows, width))
-        self._finish(stream, self._result, rows, width, output)
+        return self._result
 
     def merge_to_host(self, stream: int, rows: int, width: int) -> int:
         """Waits for the merged states, and returns their address in host memory."""

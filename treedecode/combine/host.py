@@ -20,7 +20,7 @@ class HostTree:
     """A rank writes its states to `slot_address`; after `combine`, all ranks' merged ones are at `result_address`."""
 
     def __init__(self, topology: Topology) -> None:
-        self._topology, self._native = topology, library()
+        self.topology, self.size, self._native = topology, topology.size, library()
         rank, size, slot_bytes = topology.node.rank, topology.node.size, abi.STEP_STATE_BYTES
         counters_bytes = divide_up((2 + 2 * size) * COUNTER_BYTES, mmap.PAGESIZE) * mmap.PAGESIZE
         self._memory = share(topology, counters_bytes + (1 + size) * slot_bytes)
@@ -90,4 +90,4 @@ class HostTree:
             )
         if status == abi.COMBINE_PEER_LEFT:
             raise Unavailable("another rank has closed its engine or failed")
-        raise timed_out(self._topology.timeout)
+        raise timed_out(self.topology.timeout)

@@ -29,11 +29,11 @@ class PeerMailboxes:
         try:
             # Allocations of their own: IPC exports whole ones.
             self._mailbox = cupy.cuda.Memory(2 * self._node.size * 2 * abi.STEP_STATE_BYTES)
-            self._counters, self._states = cupy.cuda.Memory(8), cupy.cuda.Memory(abi.STEP_STATE_BYTES)
+            self._counters, self._states = cupy.cuda.Memory(8), cupy.cuda.Memory(2 * abi.STEP_STATE_BYTES)
             for memory in (self._mailbox, self._counters):
                 runtime.memset(memory.ptr, 0, memory.size)
             runtime.deviceSynchronize()
-            self.states_address = self._states.ptr
+            self.states_address, self.merged_address = self._states.ptr, self._states.ptr + abi.STEP_STATE_BYTES
             return runtime.ipcGetMemHandle(self._mailbox.ptr)
         except runtime.CUDARuntimeError as error:
             raise Unavailable(f"CUDA cannot export its memory ({error})") from error

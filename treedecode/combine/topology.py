@@ -39,7 +39,10 @@ class Topology:
     """`host` joins the ranks that really share memory, and `node` those that are treated so.
     `leaders` joins the first rank of each node, and is None on the others."""
 
-    def __init__(self, comm: MPI.Intracomm, ranks_per_node: int | None, timeout: float) -> None:
+    def __init__(
+        self, comm: MPI.Intracomm, ranks_per_node: int | None, timeout: float, node: int | None = None
+    ) -> None:
+        """`node` tells this rank's outright, for some of another topology's ranks."""
         self.timeout = timeout
         self.comm, request = comm.Idup()  # our messages must not meet the caller's
         wait([request], timeout)
@@ -47,13 +50,22 @@ class Topology:
         # The splits have no deadline, but every rank has just been seen alive.
         self.host = self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
         assert isinstance(self.host, MPI.Intracomm)
-        self.node = self.host.Split(self.host.rank // (ranks_per_node or self.host.size), self.rank)
+        node = self.host.rank // (ranks_per_node or self.host.size) if node is None else node
+        self.node = self.host.Split(node, self.rank)
         leaders = self.comm.Split(0 if self.node.rank == 0 else MPI.UNDEFINED, self.rank)
         self.leaders = leaders if self.node.rank == 0 else None
         leader_of = self.gather(self.gather(self.rank, self.node)[0])
         numbers = {leader: number for number, leader in enumerate(sorted(set(leader_of)))}
         self.node_of = [numbers[leader] for leader in leader_of]
         self.nodes = len(numbers)
+
+    def of_kind(self, kind: int) -> "Topology":
+        """That of the ranks which pass the same number."""
+        comm = self.comm.Split(kind, self.rank)
+        assert isinstance(comm, MPI.Intracomm)
+        part = Topology(comm, None, self.timeout, self.node_of[self.rank])
+        comm.Free()
+        return part
 
     def gather(self, value: Any, comm: MPI.Comm | None = None) -> list[Any]:
         """Every rank's plain value, in rank order, on every rank."""

@@ -12,17 +12,17 @@ from ..api.options import DEFAULTS, Options
 from ..api.rounding import host_queries, host_tokens
 from ..api.sight import Sight
 from ..api.tensors import HostTensor, Tensor, from_host
+from ..cache.placement import NEVER, Seat
 from ..cache.pool import Table
 from ..cache.record import LiveShards
 from ..cache.shard import Shard
 from ..kernels import abi
 from ..kernels.cpu import attend as cpu_kernels
+from ..kernels.folding import ONE_STATE, Heads, pack
 from ..kernels.layout import Layout
-from ..settings import Settings
 
 if TYPE_CHECKING:
     from ..combine.host import HostTree
-    from ..combine.topology import Topology
 
 # A work, its shard, the length that its queries start from, and the address of the live shard or 0.
 Placed = tuple[Work, Shard, int, int]
@@ -37,9 +37,25 @@ class Backend(abc.ABC):
     combine_path: tuple[str, str]  # which, and why
     pool_address: int
 
-    def __init__(self, topology: "Topology", tree: "HostTree", settings: Settings) -> None:
-        self.topology, self.tree = topology, tree
+    def __init__(self, seat: Seat, tree: "HostTree", own_tree: "HostTree") -> None:
+        """`tree` joins all ranks. `own_tree` and `topology` are those of the ranks with this kind of device."""
+        self.seat, self.tree, self.own_tree, self.topology = seat, tree, own_tree, own_tree.topology
+        self.answers_everywhere = True  # else only rank 0 needs a step's result
         self.capturing = False  # whether the current call is being recorded into a CUDA graph
+
+    def joins_devices(self, placed: list[Placed]) -> bool:
+        """Whether a step involves both the main and the spare ranks."""
+        return self.tree is not self.own_tree and (
+            self.answers_everywhere or any(entry[1].placement.spill_page < NEVER for entry in placed)
+        )
+
+    def heads(self, own: int) -> Heads:
+        return Heads(self.seat.head_group * own, own, self.seat.head_groups * own)
+
+    def widening(self, states: int, tokens: int, own_heads: int, width: int, signature: int, target: int) -> bytes:
+        """The `Fold` of abi.h that puts a head group's states among empty ones for all other heads."""
+        heads = self.heads(own_heads)
+        return pack(states, tokens * own_heads, heads, ONE_STATE, range(tokens * heads.all), width, signature, target)
 
     def enter(self, tensor: Tensor | None) -> None:
         """Begins a call, whose first array is `tensor`."""
@@ -106,16 +122,16 @@ class Backend(abc.ABC):
     def close(self) -> None: ...
 
     def step_fields(
-        self, layout: Layout, q_heads: int = 0, options: Options = DEFAULTS, signature: int = 0, count: int = 1
+        self, shard: Shard, q_heads: int = 0, options: Options = DEFAULTS, signature: int = 0, count: int = 1
     ) -> tuple[Any, ...]:
         """A `Step` of abi.h."""
+        layout = shard.layout
         shape = self.pool_address, layout.kv_heads, q_heads, layout.head_dim, layout.value_dim
         if options is DEFAULTS:
             return *shape, layout.head_dim**-0.5, True, signature, count, *NO_VARIANT
         scale = layout.head_dim**-0.5 if options.scale is None else options.scale
         alibi = self.describe_option(options.alibi) if options.alibi else abi.NO_VECTOR
-        # The sink is one key of the whole sequence, so one rank has it.
-        sinks = self.describe_option(options.sinks) if options.sinks and not self.topology.rank else abi.NO_VECTOR
+        sinks = self.describe_option(options.sinks) if options.sinks and shard.placement.has_sinks else abi.NO_VECTOR
         variant = options.window or 0, options.softcap or 0, *alibi, *sinks
         return *shape, scale, options.causal, signature, count, *variant
 
@@ -150,7 +166,11 @@ def store_fields(shard: Shard, length: int, k: Tensor, v: Tensor, describe: Desc
 
 
 def finish_on_host(
-    layout: Layout, states: int, q: Tensor, tokens: int, options: Options, threads: int = 1
+    layout: Layout, states: int, q: Tensor, tokens: int, q_heads: int, options: Options, threads: int = 1
 ) -> tuple[Any, Any]:
-    out, lse = cpu_kernels.finish(layout, states, tokens, q.shape[1], threads)
+    out, lse = cpu_kernels.finish(layout, states, tokens, q_heads, threads)
+    return like_queries(q, out, lse, options)
+
+
+def like_queries(q: Tensor, out: np.ndarray, lse: np.ndarray, options: Options) -> tuple[Any, Any]:
     return from_host(q.like, out), from_host(q.like, lse, keep_dtype=True) if options.return_lse else None

@@ -3,19 +3,20 @@
 from typing import Any
 
 from ..api.geometry import Geometry
-from ..cache.placement import Placement
+from ..cache.placement import Placement, Seat
 from ..cache.pool import Pool
 from ..cache.record import Record
 from ..cache.shard import Shard
-from ..errors import AlreadyExists, CacheFull, NotFound
+from ..errors import AlreadyExists, CacheFull, InvalidRequest, NotFound
+from ..kernels.abi import STRIPES
 
 MAX_SEQUENCES = 1 << 14
 MAX_LAYERS_IN_ALL = 1 << 20
 
 
 class Catalog:
-    def __init__(self, pool: Pool, rank: int, ranks: int) -> None:
-        self._pool, self._rank, self._ranks = pool, rank, ranks
+    def __init__(self, pool: Pool, seat: Seat) -> None:
+        self._pool, self._seat = pool, seat
         self.records: dict[int, Record] = {}
         self._numbers: dict[str, int] = {}
         self.next_number = self._layers = 0
@@ -31,8 +32,18 @@ class Catalog:
             )
 
     def new_record(self, geometry: Geometry, name: str | None, metadata: str, first_rank: int) -> Record:
-        placement = Placement(self._ranks, first_rank % self._ranks)
-        shards = [Shard(self._pool, geometry.layout, placement, self._rank) for _ in range(geometry.layers)]
+        seat, ranks = self._seat, self._seat.group_sizes[0]
+        if geometry.kv_heads % seat.head_groups:
+            raise InvalidRequest(
+                f"kv_heads must be a multiple of the store's {seat.head_groups} head_groups, not {geometry.kv_heads}"
+            )
+        if geometry.reproducible and seat.group_sizes[1:]:
+            raise InvalidRequest("a reproducible sequence needs one kind of device, and this store has cpu_ranks")
+        if geometry.reproducible and ranks > STRIPES:
+            raise InvalidRequest(f"a reproducible sequence spans at most {STRIPES} ranks in a head group, not {ranks}")
+        placement = Placement(seat, first_rank % ranks, geometry.reproducible)
+        layout = geometry.layout.with_heads(geometry.kv_heads // seat.head_groups)
+        shards = [Shard(self._pool, layout, placement) for _ in range(geometry.layers)]
         return Record(geometry, shards, name, metadata)
 
     def add(self, record: Record) -> int:

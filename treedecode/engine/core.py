@@ -12,7 +12,7 @@ import numpy as np
 from ..api.driver import Handle, Work, check_range
 from ..api.geometry import MAX_TOKENS, Geometry
 from ..api.options import DEFAULTS, Options
-from ..api.tensors import Tensor
+from ..api.tensors import HostTensor, Tensor
 from ..api.weights import largest
 from ..cache.admission import Admission, Claim
 from ..cache.pool import Pool
@@ -62,9 +62,9 @@ class Core:
 
     def __init__(self, topology: Topology, backend: Backend, state_dir: Path | None) -> None:
         self.topology, self.backend, self._pool = topology, backend, Pool(backend, backend.capacity)
-        self.catalog = Catalog(self._pool, topology.rank, topology.size)
-        self._admission = Admission(self._pool, topology.gather)
-        self.storage = Storage(state_dir, backend, self.catalog, self._admission)
+        self.catalog = Catalog(self._pool, backend.seat)
+        self._admission = Admission(self._pool, backend.seat, topology.gather)
+        self.storage = Storage(state_dir, topology.rank, backend, self.catalog, self._admission)
         self.transfer: Transfer | None = None
         self._may_checkpoint = state_dir is not None  # at any moment between two calls
         self.lost: str | None = None
@@ -117,9 +117,10 @@ class Core:
             "pid": os.getpid(),
             "device": self.backend.device,
             "description": self.backend.description,
+            "head_group": self.backend.seat.head_group,
             "used_bytes": (pool.capacity - pool.free_blocks) * BLOCK_BYTES,
             "capacity_bytes": pool.capacity * BLOCK_BYTES,
-            "sent_bytes": self.backend.tree.sent_bytes,
+            "sent_bytes": sum(tree.sent_bytes for tree in {self.backend.tree, self.backend.own_tree}),
         }
         path, reason = self.backend.combine_path
         job = {"nodes": topology.nodes, "combine": path, "combine_reason": reason}
@@ -213,8 +214,15 @@ class Core:
         record.drop_old_tokens(layer, self._may_checkpoint)
 
     def _take_tokens(self, shard: Shard, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        dtype = shard.layout.dtype
-        return self.backend.take_tokens("k", k, dtype), self.backend.take_tokens("v", v, dtype)
+        dtype, seat = shard.layout.dtype, self.backend.seat
+        k, v = self.backend.take_tokens("k", k, dtype), self.backend.take_tokens("v", v, dtype)
+        return (k, v) if seat.head_groups == 1 else (k.heads(seat.heads(k.shape[1])), v.heads(seat.heads(k.shape[1])))
+
+    def _own_heads(self, placed: list[Placed], options: Options) -> tuple[list[Placed], Options]:
+        """This comes after all checks, which must see the same numbers on every rank."""
+        seat, (first, shard, _, _) = self.backend.seat, placed[0]
+        spans = seat.heads(first.q.shape[1]), seat.heads(shard.layout.kv_heads * seat.head_groups)
+        return [(entry[0].for_heads(*spans), *entry[1:]) for entry in placed], options.for_heads(spans[0])
 
     @operation
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
@@ -253,7 +261,9 @@ class Core:
 
     def takes_whole(self, work: Work, options: Options) -> bool:
         record = self.catalog.records.get(work.sequence)
-        return record is not None and self.backend.takes_whole(work, record.geometry.layout, options)
+        if record is None or record.geometry.reproducible or self.backend.seat.group_sizes[1:]:
+            return False
+        return self.backend.takes_whole(work, record.geometry.layout, options)
 
     @operation
     def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
@@ -281,6 +291,8 @@ class Core:
             options = options.with_arrays(backend.take_option)
         if claims:
             self._admission.admit(claims)
+        if backend.seat.head_groups > 1:
+            placed, options = self._own_heads(placed, options)
         result = backend.step(placed, options, hash(call) & 0xFFFFFFFF)
         if not backend.capturing:
             for work, shard, _, _ in placed:
@@ -299,8 +311,11 @@ class Core:
         shard = self._record(work.sequence).shards[work.layer]
         check_range(start, stop, work.layer, shard.length)
         check_keys(work, options, 0, shard, shard.length)
-        placed = self.backend.take(work, shard.layout.dtype), shard, shard.length, 0
-        found = self.backend.weights(placed, options.with_arrays(self.backend.take_option), lse, start, stop)
+        taken = self.backend.take(work, shard.layout.dtype), shard, shard.length, 0
+        (placed,), options = self._own_heads([taken], options.with_arrays(self.backend.take_option))
+        found, heads = np.zeros((*lse.shape, stop - start), np.float32), self.backend.seat.heads(lse.shape[1])
+        own_lse = np.ascontiguousarray(lse.to_host()[:, heads])
+        found[:, heads] = self.backend.weights(placed, options, HostTensor(own_lse, own_lse), start, stop)
         self.topology.join_disjoint(found)
         if top is None:
             return (np.maximum(found, 0),)
@@ -378,4 +393,5 @@ class Core:
         self.backend.close()
         self.backend.tree.leave()
         if not was_lost:  # else a collective may still be pending
-            self.topology.close()
+            for topology in dict.fromkeys((self.backend.topology, self.topology)):
+                topology.close()

@@ -11,7 +11,8 @@ import numpy as np
 from ..api.driver import Work
 from ..api.options import Options
 from ..api.slicing import query_slices
-from ..api.tensors import HOST_CODES, HostTensor, Tensor, from_host
+from ..api.tensors import HOST_CODES, HostTensor, Tensor
+from ..cache.placement import Seat
 from ..cache.pool import Table
 from ..cache.shard import Shard
 from ..combine.host import HostTree
@@ -19,11 +20,13 @@ from ..combine.topology import Topology
 from ..errors import InvalidRequest, Unavailable
 from ..kernels import abi
 from ..kernels.cpu import attend as kernels
+from ..kernels.cpu import library
 from ..kernels.layout import Layout
 from ..settings import Settings
 from ..sizes import format_size
 from . import resources
-from .backend import Backend, Placed, finish_on_host, store_fields, work_fields
+from .backend import Backend, Placed, finish_on_host, like_queries, store_fields, work_fields
+from .striping import FoldTo, StripedStep
 
 log = logging.getLogger(__name__)
 DEFAULT_MEMORY_SHARE = 0.5
@@ -34,8 +37,9 @@ class CpuBackend(Backend):
     device = "cpu"
     combine_path = "host", "the ranks run on CPUs"
 
-    def __init__(self, topology: Topology, tree: HostTree, settings: Settings) -> None:
-        super().__init__(topology, tree, settings)
+    def __init__(self, seat: Seat, tree: HostTree, own_tree: HostTree, settings: Settings) -> None:
+        super().__init__(seat, tree, own_tree)
+        topology, self._striped, self._room = self.topology, CpuStripedStep(self), np.empty(0, np.float32)
         if settings.combine == "peer":
             raise InvalidRequest("combine=peer joins GPUs, and these ranks run on CPUs: use combine=auto")
         self.instruction_set = topology.together(lambda: _instruction_set(settings.kernel))
@@ -62,9 +66,7 @@ class CpuBackend(Backend):
         return HostTensor(array if array.strides[2] == array.itemsize else np.ascontiguousarray(array), tokens.like)
 
     def store(self, shard: Shard, length: int, k: Tensor, v: Tensor) -> None:
-        kernels.store(
-            shard.layout, self.step_fields(shard.layout), store_fields(shard, length, k, v, _describe), self.threads
-        )
+        kernels.store(shard.layout, self.step_fields(shard), store_fields(shard, length, k, v, _describe), self.threads)
 
     def takes_whole(self, work: Work, layout: Layout, options: Options) -> bool:
         """Where the threads can write the caller's result themselves."""
@@ -73,37 +75,57 @@ class CpuBackend(Backend):
 
     def step(self, placed: list[Placed], options: Options, signature: int) -> tuple[Any, Any]:
         q, layout = placed[0][0].q, placed[0][1].layout
-        if 4 * q.shape[0] * q.shape[1] * layout.state_width > abi.STEP_STATE_BYTES:
-            return self._step_in_slices(placed[0], options, signature)
-        states, tokens = self._merged_states(placed, options, signature, self.tree.slot_address)
-        return finish_on_host(layout, states, q, tokens, options, self.threads)
+        q_heads, tree = q.shape[1] * self.seat.head_groups, self.tree if self.joins_devices(placed) else self.own_tree
+        if self.seat.is_spare and tree is not self.tree:
+            return None, None
+        if layout.striped or 4 * q.shape[0] * q_heads * layout.state_width > abi.STEP_STATE_BYTES:
+            tokens = sum(entry[0].q.shape[0] for entry in placed)
+            out, lse = (np.empty((tokens, q_heads, *dims), np.float32) for dims in ([layout.value_dim], []))
+            (self._striped.step if layout.striped else self._step_in_slices)(placed, options, signature, out, lse)
+            return like_queries(q, out, lse, options)
+        states, tokens = self._merged_states(placed, options, signature, tree)
+        return finish_on_host(layout, states, q, tokens, q_heads, options, self.threads)
 
-    def _merged_states(self, placed: list[Placed], options: Options, signature: int, states: int) -> tuple[int, int]:
-        """Their address and their query tokens. Unless the rank is alone, `states` must be its slot in the tree."""
-        q_heads, layout = placed[0][0].q.shape[1], placed[0][1].layout
-        works, tokens = work_fields(placed, _describe)
-        step = self.step_fields(layout, q_heads, options, signature, len(works))
+    def attend(self, placed: list[Placed], options: Options, signature: int, states: int, stripes: int = 0) -> int:
+        """Returns the number of query tokens."""
+        (first, shard, _, _), (works, tokens) = placed[0], work_fields(placed, _describe)
+        step = self.step_fields(shard, first.q.shape[1], options, signature, len(works))
         sights = [self.sight_fields(sight) for sight in options.sights]
-        kernels.attend(layout, step, works, sights, self.instruction_set, self.threads, states)
-        if self.topology.size == 1:
-            return states, tokens
-        self.tree.combine(tokens * q_heads, layout.state_width)
-        return self.tree.result_address, tokens
+        kernels.attend(shard.layout, step, works, sights, self.instruction_set, self.threads, states, stripes)
+        return tokens
 
-    def _step_in_slices(self, placed: Placed, options: Options, signature: int) -> tuple[Any, Any]:
-        work, shard, length, _ = placed
-        (tokens, q_heads, _), layout = work.q.shape, shard.layout
-        out, lse = np.empty((tokens, q_heads, layout.value_dim), np.float32), np.empty((tokens, q_heads), np.float32)
-        room = np.empty(LONE_STATE_BYTES // 4, np.float32) if self.topology.size == 1 else self.tree.slot
-        for rows, piece, _ in query_slices(work, options, room.size // layout.state_width):
-            states, _ = self._merged_states([(piece, shard, length, 0)], options, signature, room.ctypes.data)
-            kernels.finish_into(layout, states, out[rows], lse[rows], self.threads)
-        return from_host(work.q.like, out), from_host(work.q.like, lse, keep_dtype=True) if options.return_lse else None
+    def room_for(self, floats: int) -> int:
+        """The address of states that do not go straight into the tree."""
+        if len(self._room) < floats:
+            self._room = np.empty(floats, np.float32)
+        return self._room.ctypes.data
+
+    def _merged_states(self, placed: list[Placed], options: Options, signature: int, tree: HostTree) -> tuple[int, int]:
+        """Their address and their query tokens."""
+        q_heads, width = placed[0][0].q.shape[1], placed[0][1].layout.state_width
+        direct = tree.size > 1 and self.seat.head_groups == 1
+        states = tree.slot_address if direct else self.room_for(LONE_STATE_BYTES // 4)
+        tokens = self.attend(placed, options, signature, states)
+        if tree.size == 1:
+            return states, tokens
+        if not direct:
+            library().td_fold(self.widening(states, tokens, q_heads, width, signature, tree.slot_address), self.threads)
+        tree.combine(tokens * q_heads * self.seat.head_groups, width)
+        return tree.result_address, tokens
+
+    def _step_in_slices(
+        self, placed: list[Placed], options: Options, signature: int, out: np.ndarray, lse: np.ndarray
+    ) -> None:
+        ((work, shard, length, _),) = placed
+        size = LONE_STATE_BYTES if self.tree.size == 1 else abi.STEP_STATE_BYTES // self.seat.head_groups
+        for rows, piece, _ in query_slices(work, options, size // (4 * shard.layout.state_width)):
+            states, _ = self._merged_states([(piece, shard, length, 0)], options, signature, self.tree)
+            kernels.finish_into(shard.layout, states, out[rows], lse[rows], self.threads)
 
     def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
         q, layout = placed[0].q, placed[1].layout
         found, by_row = np.zeros((*q.shape[:2], stop - start), np.float32), np.ascontiguousarray(lse.to_host())
-        step, (work,) = self.step_fields(layout, q.shape[1], options), work_fields([placed], _describe)[0]
+        step, (work,) = self.step_fields(placed[1], q.shape[1], options), work_fields([placed], _describe)[0]
         sight = self.sight_fields(options.sight)
         kernels.weights(layout, step, work, sight, (found.ctypes.data, by_row.ctypes.data, start, stop), self.threads)
         return found
@@ -112,7 +134,33 @@ class CpuBackend(Backend):
         return _describe(array)
 
     def close(self) -> None:
-        del self.blocks
+        del self.blocks, self._striped
+
+
+class CpuStripedStep(StripedStep):
+    backend: CpuBackend
+
+    def step(self, placed: list[Placed], options: Options, signature: int, out: np.ndarray, lse: np.ndarray) -> None:
+        tree, threads, layout = self.backend.tree, self.backend.threads, placed[0][1].layout
+
+        def finish(fold_to: FoldTo, first: int, rows: int) -> None:
+            library().td_fold(fold_to(tree.slot_address), threads)
+            results = out.reshape(lse.size, -1)[first : first + rows], lse.reshape(-1)[first : first + rows]
+            kernels.finish_into(layout, tree.slot_address, *results, threads)
+
+        self.run(placed, options, signature, finish)
+
+    def attend(self, placed: Placed, options: Options, signature: int) -> int:
+        (tokens, heads, _), stripes = placed[0].q.shape, len(placed[1].placement.held)
+        states = self.backend.room_for(stripes * tokens * heads * placed[1].layout.state_width)
+        self.backend.attend([placed], options, signature, states, stripes)
+        return states
+
+    def combine(self, fold_to: FoldTo, rows: int, width: int) -> int:
+        tree = self.backend.tree
+        library().td_fold(fold_to(tree.slot_address), self.backend.threads)
+        tree.combine(rows, width)
+        return tree.result_address
 
 
 def _describe(tensor: HostTensor) -> tuple[int, ...]:

@@ -11,13 +11,13 @@ from cupy.cuda import runtime
 from ..api.driver import Work
 from ..api.options import Options
 from ..api.tensors import GpuTensor, Tensor, cast_like, empty_like, from_host
+from ..cache.placement import Seat
 from ..cache.pool import Table
 from ..cache.record import LiveShards
 from ..cache.shard import Shard
 from ..combine.gpu import GpuTree
 from ..combine.host import HostTree
 from ..combine.selection import choose_path
-from ..combine.topology import Topology
 from ..errors import InvalidRequest, Unavailable
 from ..kernels import abi
 from ..kernels.cuda.attend import Attention
@@ -28,8 +28,9 @@ from ..settings import Settings
 from ..sizes import format_size
 from . import resources
 from .backend import Backend, Placed, finish_on_host, store_fields, work_fields
+from .cuda_folds import CudaStripedStep, Folds, HeadGroupTree
 from .cuda_memory import BlockCopier, DeviceShards, DeviceTable, Staging
-from .cuda_prefill import Prefill, hooks_for
+from .cuda_prefill import Prefill, Tree, hooks_for
 from .cuda_streams import Streams
 
 log = logging.getLogger(__name__)
@@ -39,8 +40,9 @@ FLOAT32 = abi.NUMPY_DTYPES["float32"]
 
 
 class CudaBackend(Backend):
-    def __init__(self, topology: Topology, tree: HostTree, settings: Settings) -> None:
-        super().__init__(topology, tree, settings)
+    def __init__(self, seat: Seat, tree: HostTree, own_tree: HostTree, settings: Settings) -> None:
+        super().__init__(seat, tree, own_tree)
+        topology = self.topology
         if settings.kernel not in ("auto", "portable"):
             raise InvalidRequest(f"kernel={settings.kernel} is for CPUs, and these ranks run on GPUs: add device=cpu")
         if settings.threads and topology.rank == 0:
@@ -57,11 +59,13 @@ class CudaBackend(Backend):
         self._live: list[DeviceShards] = []  # never freed: a graph may outlive its sequence
         self._first_array: GpuTensor | None = None
 
-        self.gpu_tree = GpuTree(topology, tree) if topology.size > 1 else None
+        self.gpu_tree = GpuTree(own_tree) if topology.size > 1 else None
+        self._tree_with_spares = GpuTree(tree) if tree is not own_tree else None
         self.combine_path = "none", "there is one rank"
         if self.gpu_tree:
             self.combine_path = choose_path(topology, self.gpu_tree, settings.combine)
-        self._prefill = Prefill(self, self.attention.gpu, self.gpu_tree)
+        self._prefill = Prefill(self, self.attention.gpu)
+        self.folds, self._striped = Folds(), CudaStripedStep(self)
 
         bus = cupy.cuda.Device().pci_bus_id
         sharers = topology.gather(bus, topology.host).count(bus)
@@ -104,8 +108,8 @@ class CudaBackend(Backend):
             self._first_array, self.capturing = tensor, self.streams.follow(tensor.is_torch)
         else:
             self.capturing = self.streams.stay()
-        if self.capturing and tensor is not None and self.topology.nodes > 1:
-            raise InvalidRequest("a CUDA graph cannot hold MPI calls: capture needs all ranks on one node")
+        if self.capturing and tensor is not None and (self.topology.nodes > 1 or self._tree_with_spares):
+            raise InvalidRequest("a CUDA graph cannot wait for the host: capture needs all ranks on one node's GPUs")
 
     def leave(self) -> None:
         self._first_array = None
@@ -192,64 +196,102 @@ class CudaBackend(Backend):
         self._copier.write(self.pool_address, blocks, contents)
 
     def store(self, shard: Shard, length: int, k: Tensor, v: Tensor) -> None:
-        before, after = (shard.placement.local_tokens(shard.rank, stop) for stop in (length, length + k.shape[0]))
+        before, after = (shard.placement.local_tokens(stop) for stop in (length, length + k.shape[0]))
         if after > before:
             work = store_fields(shard, length, k, v, self._describe)
-            self.attention.store(
-                self.streams.current, shard.layout, self.step_fields(shard.layout), work, after - before
-            )
+            self.attention.store(self.streams.current, shard.layout, self.step_fields(shard), work, after - before)
 
     def step(self, placed: list[Placed], options: Options, signature: int) -> tuple[Any, Any]:
-        q, layout, stream, tree = placed[0][0].q, placed[0][1].layout, self.streams.current, self.gpu_tree
-        q_heads = q.shape[1]
-        group = q_heads // layout.kv_heads
-        head_rows = tuple([entry[0].q.shape[0] * group for entry in placed])
-        if (
-            head_rows[0] > MOST_DECODE_ROWS
-            and len(placed) == 1
-            and not self.capturing
-            and self._suits_prefill(q, layout)
-        ):
-            return self._prefill_step(placed[0], options, signature)
-        works, tokens = work_fields(placed, self._describe)
-        step = self.step_fields(layout, q_heads, options, signature, len(works))
-        sights = [self.sight_fields(sight) for sight in options.sights] if options.sights else []
-        launch = stream, self.capturing, layout, hooks_for(options), step, works, sights, group, head_rows
+        q, layout, stream = placed[0][0].q, placed[0][1].layout, self.streams.current
+        (tokens, own_heads, _), width, groups = q.shape, layout.state_width, self.seat.head_groups
+        if len(placed) > 1:
+            tokens = sum([entry[0].q.shape[0] for entry in placed])
+        if layout.striped:
+            out, lse, output = self._results(q, layout, tokens, own_heads * groups, options.return_lse)
+            self._striped.step(placed, options, signature, output)
+            return self._like_queries(q, out, lse)
 
-        if tree and not q.on_gpu:
-            self.attention.attend(*launch, abi.NO_OUTPUT, tree.states_address)
-            states = tree.merge_to_host(stream, tokens * q_heads, layout.state_width)
-            return finish_on_host(layout, states, q, tokens, options)
-        out, lse, output = self._results(q, layout, tokens, options.return_lse)
-        self.attention.attend(*launch, output, tree.states_address if tree else 0)
-        if tree:
-            tree.finish_on_gpu(stream, tokens * q_heads, layout.state_width, output)
+        with_spares = self._tree_with_spares and self.joins_devices(placed)
+        tree: Tree | None = self._tree_with_spares if with_spares else self.gpu_tree
+        if groups > 1:
+            tree = self._for_own_heads(tree, own_heads, width, signature)
+        is_long = tokens * own_heads > MOST_DECODE_ROWS * layout.kv_heads
+        prefills = is_long and len(placed) == 1 and not self.capturing and self._suits_prefill(q, layout)
+        # Spare ranks finish on the host, and all ranks must round alike.
+        if tree and (with_spares or not (q.on_gpu or prefills)):
+            if prefills:
+                self._prefill_step(placed[0], options, signature, tree, abi.NO_OUTPUT)
+            else:
+                self.attend(placed, options, signature, tree.states_address)
+            states = tree.merge_to_host(stream, tokens * own_heads, width)
+            return finish_on_host(layout, states, q, tokens, own_heads * groups, options)
+        out, lse, output = self._results(q, layout, tokens, own_heads * groups, options.return_lse)
+        if prefills:
+            self._prefill_step(placed[0], options, signature, tree, output)
+        elif tree:
+            self.attend(placed, options, signature, tree.states_address)
+            tree.finish_on_gpu(stream, tokens * own_heads, width, output)
+        else:
+            self.attend(placed, options, signature, 0, output)
         return self._like_queries(q, out, lse)
 
-    def _prefill_step(self, placed: Placed, options: Options, signature: int) -> tuple[Any, Any]:
+    def attend(
+        self,
+        placed: list[Placed],
+        options: Options,
+        signature: int,
+        states: int,
+        output: tuple[int, ...] = abi.NO_OUTPUT,
+        stripes: int = 0,
+    ) -> None:
+        """Writes state rows to the address `states` or, if that is 0, finished rows to `output`."""
+        q_heads, shard = placed[0][0].q.shape[1], placed[0][1]
+        group = q_heads // shard.layout.kv_heads
+        self.attention.attend(
+            self.streams.current,
+            self.capturing,
+            shard.layout,
+            hooks_for(options),
+            self.step_fields(shard, q_heads, options, signature, len(placed)),
+            work_fields(placed, self._describe)[0],
+            [self.sight_fields(sight) for sight in options.sights] if options.sights else [],
+            group,
+            tuple([entry[0].q.shape[0] * group for entry in placed]),
+            output,
+            states,
+            stripes,
+        )
+
+    def _for_own_heads(self, tree: Any, own_heads: int, width: int, signature: int) -> HeadGroupTree:
+        room = self.folds.room(abi.STEP_STATE_BYTES // self.seat.head_groups, self.capturing)
+
+        def widening(rows: int) -> bytes:
+            return self.widening(room, rows // own_heads, own_heads, width, signature, tree.states_address)
+
+        return HeadGroupTree(tree, self.folds, room, widening, self.seat.head_groups)
+
+    def _prefill_step(
+        self, placed: Placed, options: Options, signature: int, tree: Tree | None, output: tuple[int, ...]
+    ) -> None:
         (work, shard, length, _), stream = placed, self.streams.current
-        out, lse, output = self._results(work.q, shard.layout, work.q.shape[0], options.return_lse)
         if work.k and work.v:
             self.store(shard, length, work.k, work.v)
-        self._prefill.attend(stream, placed, self._staging.upload(work.q, stream), options, signature, output)
-        result = self._like_queries(work.q, out, lse)
-        self.tree.check()
-        return result
+        self._prefill.attend(stream, placed, self._staging.upload(work.q, stream), options, signature, tree, output)
 
     def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
         (work, shard, _, _), stream = placed, self.streams.current
         (tokens, q_heads, _), layout, placement = work.q.shape, shard.layout, shard.placement
         found, (address, *_) = self._staging.take((tokens, q_heads, stop - start), FLOAT32)
         found[...] = 0
-        first, last = (placement.local_tokens(shard.rank, length) for length in (start, stop))
+        first, last = (placement.local_tokens(length) for length in (start, stop))
         if first < last:
             (fields,), _ = work_fields([placed], lambda q: self._staging.upload(q, stream).fields)
             target = address, self._staging.upload(lse, stream).fields[0], start, stop
             self._weights_kernel(layout, hooks_for(options)).launch(
                 stream,
-                (*self.step_fields(layout, q_heads, options), *fields, *self.sight_fields(options.sight), *target),
+                (*self.step_fields(shard, q_heads, options), *fields, *self.sight_fields(options.sight), *target),
                 tokens * q_heads // layout.kv_heads,
-                range(first // abi.PAGE_TOKENS, placement.local_pages(shard.rank, stop)),
+                range(first // abi.PAGE_TOKENS, placement.local_pages(stop)),
             )
             runtime.streamSynchronize(stream)
         return found.copy()
@@ -259,11 +301,14 @@ class CudaBackend(Backend):
             return (out if q.source is q.like else cast_like(q.like, out)), lse
         runtime.streamSynchronize(self.streams.current)
         self._staging.used = 0
+        self.own_tree.check()
         return from_host(q.like, out.copy()), None if lse is None else from_host(q.like, lse.copy(), keep_dtype=True)
 
-    def _results(self, q: Any, layout: Layout, tokens: int, with_lse: bool) -> tuple[Any, Any, tuple[int, ...]]:
+    def _results(
+        self, q: Any, layout: Layout, tokens: int, heads: int, with_lse: bool
+    ) -> tuple[Any, Any, tuple[int, ...]]:
         """Arrays for the output and the log-sum-exp, and their `Output` of abi.h."""
-        shape = tokens, q.shape[1], layout.value_dim
+        shape = tokens, heads, layout.value_dim
         if not q.on_gpu:
             out, fields = self._staging.take(shape, q.array.dtype)
             lse, (lse_address, *_) = self._staging.take(shape[:2], FLOAT32) if with_lse else (None, (0,))
@@ -279,9 +324,9 @@ class CudaBackend(Backend):
     def close(self) -> None:
         with cupy.cuda.Device(self.index):
             runtime.deviceSynchronize()
-            if self.gpu_tree:
-                self.gpu_tree.close()
+            for tree in filter(None, (self.gpu_tree, self._tree_with_spares)):
+                tree.close()
         self.attention.close()
         self._prefill.close()
-        del self._staging, self._pool, self.gpu_tree, self._live
+        del self._staging, self._pool, self.gpu_tree, self._tree_with_spares, self._live, self.folds, self._striped
         self._table_memory.free_all_blocks()

@@ -9,14 +9,15 @@ from ..api.options import DEFAULTS, Options
 from ..api.tensors import GpuTensor
 from ..combine.gpu import GpuTree
 from ..kernels import abi
-from ..kernels.cuda.combine import MergeStates
+from ..kernels.cuda.combine import MergeStates, from_row
 from ..kernels.cuda.prefill import PrefillKernel, choose_splits
 from ..kernels.cuda.variants import NO_HOOKS, Gpu, Hooks
 from ..kernels.layout import divide_up
 from .backend import Backend, Placed
+from .cuda_folds import HeadGroupTree
 
 SCRATCH_BYTES = 24 << 20  # for the states of one slice's splits
-ITEM_BYTES = {code: abi.NUMPY_DTYPES[name].itemsize for name, code in abi.DTYPE_CODES.items() if "float" in name}
+Tree = GpuTree | HeadGroupTree
 
 
 def hooks_for(options: Options) -> Hooks:
@@ -35,27 +36,35 @@ class Scratch:
 
 
 class Prefill:
-    def __init__(self, backend: Backend, gpu: Gpu, tree: GpuTree | None) -> None:
-        self._backend, self._gpu, self._tree = backend, gpu, tree
-        self._scratch = [Scratch() for _ in range(2 if tree else 1)]
+    def __init__(self, backend: Backend, gpu: Gpu) -> None:
+        self._backend, self._gpu = backend, gpu
+        self._scratch = [Scratch() for _ in range(min(backend.tree.size, 2))]
         self._merging = cupy.cuda.Stream(non_blocking=True, priority=-1)
         self._merged = cupy.cuda.Event(disable_timing=True)
         self._merge = functools.cache(MergeStates)
         self._kernel = functools.cache(functools.partial(PrefillKernel, gpu))
 
     def attend(
-        self, stream: int, placed: Placed, queries: GpuTensor, options: Options, signature: int, output: tuple[int, ...]
+        self,
+        stream: int,
+        placed: Placed,
+        queries: GpuTensor,
+        options: Options,
+        signature: int,
+        tree: Tree | None,
+        output: tuple[int, ...],
     ) -> None:
-        """The work's new tokens have been stored, and `queries` are its own. `output` is an `Output` of abi.h."""
+        """The work's new tokens have been stored, and `queries` are its own. `output` is an `Output` of abi.h.
+        With NO_OUTPUT the states, which must fit one step, are left at the tree's address."""
         work, shard, length, _ = placed
         length += work.k.shape[0] if work.k else 0
         (tokens, q_heads, _), layout, backend = queries.shape, shard.layout, self._backend
         group, width = q_heads // layout.kv_heads, layout.state_width
         pool = backend.pool_address, backend.capacity * abi.BLOCK_BYTES
         kernel = self._kernel(layout, hooks_for(options), *pool)
-        step = backend.step_fields(layout, q_heads, options, signature)
+        step = backend.step_fields(shard, q_heads, options, signature)
         seen_tokens = min(length, tokens + (options.window or length))
-        pages = divide_up(seen_tokens, abi.PAGE_TOKENS * backend.topology.size)
+        pages = divide_up(seen_tokens, abi.PAGE_TOKENS * shard.placement.period)
 
         def splits_for(count: int) -> int:
             most = SCRATCH_BYTES // (4 * count * q_heads * width)
@@ -68,7 +77,7 @@ class Prefill:
             fields = *step, *shard.fields(length), 0, *q.fields, *abi.NO_ARRAY * 2, *counts, *sight
             kernel.launch(stream, fields, len(part), group, splits, output, states)
 
-        if not self._tree:
+        if not tree:
             splits, states = splits_for(tokens), self._scratch[0].memory.ptr
             direct = splits == 1 and work.q.on_gpu  # the kernel's own narrow stores would be slow across PCIe
             compute(range(tokens), splits, 0 if direct else states)
@@ -76,7 +85,8 @@ class Prefill:
                 self._merge()(stream, states, tokens * q_heads, width, output, parts=splits)
             return
 
-        size = abi.STEP_STATE_BYTES // (4 * q_heads * width)
+        all_heads = backend.heads(q_heads).all
+        size = abi.STEP_STATE_BYTES // (4 * all_heads * width)
         parts = [range(tokens)[start : start + size] for start in range(0, tokens, size)]
         splits = splits_for(len(parts[0]))
         # Between nodes a merge holds up the host, so the next slice is queued first.
@@ -88,22 +98,19 @@ class Prefill:
                 runtime.eventRecord(scratch.written.ptr, stream)
             if index:
                 part = parts[index - 1]
-                rows = _from_row(output, part.start * q_heads)
-                self._combine(self._scratch[(index - 1) % 2], splits, len(part) * q_heads, width, rows)
+                rows = from_row(output, part.start * all_heads)
+                self._combine(tree, self._scratch[(index - 1) % 2], splits, len(part) * q_heads, width, rows)
         runtime.streamWaitEvent(stream, self._merging.record(self._merged).ptr)
 
-    def _combine(self, scratch: Scratch, splits: int, rows: int, width: int, output: tuple[int, ...]) -> None:
-        assert self._tree
+    def _combine(
+        self, tree: Tree, scratch: Scratch, splits: int, rows: int, width: int, output: tuple[int, ...]
+    ) -> None:
         self._merging.wait_event(scratch.written)
-        self._merge()(self._merging.ptr, scratch.memory.ptr, rows, width, output, self._tree.states_address, splits)
+        self._merge()(self._merging.ptr, scratch.memory.ptr, rows, width, output, tree.states_address, splits)
         self._merging.record(scratch.read)
-        self._tree.finish_on_gpu(self._merging.ptr, rows, width, output)
+        if output != abi.NO_OUTPUT:
+            tree.finish_on_gpu(self._merging.ptr, rows, width, output)
 
     def close(self) -> None:
         self._scratch.clear()
-        del self._backend, self._tree
-
-
-def _from_row(output: tuple[int, ...], row: int) -> tuple[int, ...]:
-    address, lse, dtype, value_dim = output
-    return address + row * value_dim * ITEM_BYTES[dtype], lse and lse + 4 * row, dtype, value_dim
+        del self._backend

@@ -1,10 +1,13 @@
 """Puts an engine together: topology, device, memory and combine."""
 
+import dataclasses
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import checks
+from ..cache.placement import Seat
 from ..combine.world import library_name, load_mpi, world
 from ..errors import Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
@@ -14,6 +17,7 @@ from .resources import why_no_gpu
 
 if TYPE_CHECKING:
     from ..combine.topology import Topology
+    from .backend import Backend
     from .core import Core
 
 log = logging.getLogger(__name__)
@@ -24,21 +28,14 @@ def start(comm: Any, settings: Settings) -> "Core":
     if not isinstance(comm, load_mpi().Intracomm) or not comm:
         raise InvalidRequest(f"comm must be an mpi4py communicator that includes this rank, not {checks.shown(comm)}")
     # These import mpi4py.MPI, which has to wait until `world` has had its say.
-    from ..combine.host import HostTree
     from ..combine.topology import Topology
-    from .backend import Backend
     from .core import Core
 
     topology = Topology(comm, settings.ranks_per_node, settings.rank_timeout)
     _check_agreement(topology, settings)
     if state_dir := settings.state_dir:
         topology.together(lambda: _make(state_dir))
-    backend_class: type[Backend]
-    if _uses_gpus(topology, settings.device_kind):
-        from .cuda import CudaBackend as backend_class
-    else:
-        from .cpu import CpuBackend as backend_class
-    backend = backend_class(topology, HostTree(topology), settings)
+    backend = _backend(topology, settings)
     if topology.rank == 0:
         ranks = f"{topology.size} rank(s) on {topology.nodes} node(s) under {library_name()}"
         cache = format_size(backend.capacity * BLOCK_BYTES)
@@ -54,11 +51,52 @@ def start(comm: Any, settings: Settings) -> "Core":
     return core
 
 
+def _backend(topology: "Topology", settings: Settings) -> "Backend":
+    from ..combine.host import HostTree
+
+    seat, tree = _seat(topology, settings), HostTree(topology)
+    if not settings.cpu_ranks:
+        return _backend_class(topology, settings.device_kind)(seat, tree, tree, settings)
+    # Each kind of rank takes the flags that are meant for it.
+    if seat.is_spare:
+        settings = dataclasses.replace(settings, device="cpu", combine="auto")
+    else:
+        kernel = settings.kernel if settings.kernel == "portable" else "auto"
+        device = "cuda" if settings.device == "auto" else settings.device
+        settings = dataclasses.replace(settings, device=device, threads=None, kernel=kernel)
+    own = topology.of_kind(seat.is_spare)
+    return topology.together(lambda: _backend_class(own, settings.device_kind)(seat, tree, HostTree(own), settings))
+
+
+def _seat(topology: "Topology", settings: Settings) -> Seat:
+    smallest, groups = min(topology.gather(topology.node.size)), settings.head_groups
+    if settings.cpu_ranks >= smallest:
+        raise InvalidRequest(f"cpu_ranks is {settings.cpu_ranks}, which leaves no GPU rank on a node of {smallest}")
+    kinds = topology.gather(topology.node.rank >= topology.node.size - settings.cpu_ranks)
+    counts, is_spare = [kinds.count(kind) for kind in sorted(set(kinds))], kinds[topology.rank]
+    if any(count % groups for count in counts):
+        raise InvalidRequest(f"head_groups must divide the {' and the '.join(map(str, counts))} ranks, and is {groups}")
+    group, index = divmod(kinds[: topology.rank].count(is_spare), counts[is_spare] // groups)
+    return Seat(index, tuple(count // groups for count in counts), group, groups, is_spare)
+
+
+def _backend_class(topology: "Topology", device: str) -> Callable[..., "Backend"]:
+    if _uses_gpus(topology, device):
+        from .cuda import CudaBackend
+
+        return CudaBackend
+    from .cpu import CpuBackend
+
+    return CpuBackend
+
+
 def _check_agreement(topology: "Topology", settings: Settings) -> None:
     shared: dict[str, Any] = {
         "device": settings.device_kind,
         "ranks_per_node": settings.ranks_per_node,
         "combine": settings.combine,
+        "head_groups": settings.head_groups,
+        "cpu_ranks": settings.cpu_ranks,
     }
     shared |= {"state_dir": settings.state_dir and str(settings.state_dir), "restore": settings.restore}
     for rank, theirs in enumerate(topology.gather(shared)):

@@ -20,9 +20,11 @@ log = logging.getLogger(__name__)
 
 
 class Storage:
-    def __init__(self, state_dir: Path | None, backend: Backend, catalog: Catalog, admission: Admission) -> None:
+    def __init__(
+        self, state_dir: Path | None, rank: int, backend: Backend, catalog: Catalog, admission: Admission
+    ) -> None:
         self.state_dir, self._backend, self._catalog, self._admission = state_dir, backend, catalog, admission
-        self._rank = backend.topology.rank
+        self._rank = rank
         self._checkpoints = Directory(state_dir / CHECKPOINT) if state_dir else None
         self._checkpointed: saving.Saved | None = None  # once that directory is this job's
 

@@ -6,6 +6,8 @@
 #define PAGE_TILES (PAGE_TOKENS / TILE_TOKENS)
 #define BLOCK_BYTES 65536  // the unit of allocation; holds a whole number of tiles
 
+#define STRIPES 128  // page p of a reproducible sequence belongs to stripe p % STRIPES, whose sums are its own
+
 // A state row is the numerator, padded with zeros, followed by these words.
 #define STATE_MAX 0
 #define STATE_DENOMINATOR 1
@@ -102,6 +104,19 @@ typedef struct {
   int group;           // query heads per KV head
   float inverse_group;
 } Targets;
+
+#define NO_SOURCE 255
+
+// A merge along a fixed tree, as folding.py plans it.
+typedef struct {
+  const float* states;  // [source][state_rows], with `heads` rows for each token
+  float* folded;        // [slots][rows], with `all_heads` rows for each token, from `first_row` on
+  int state_rows, first_row, rows, width;
+  int first_head, heads, all_heads, slots;
+  unsigned signature;
+  int unused;
+  unsigned char sources[STRIPES], targets[STRIPES];  // by leaf: its state, and the slot that it goes into
+} Fold;
 
 #define MAX_PEERS 16
 

@@ -1,5 +1,6 @@
 """Where a token's bytes lie. The same on every device; cpu/layout.h and cuda/cache.cuh address it."""
 
+import functools
 import struct
 
 import numpy as np
@@ -24,13 +25,21 @@ class Layout:
     A shard's tiles are ordered by page, then head, then token, and fill its blocks in that order.
     """
 
-    def __init__(self, dtype: str, kv_heads: int, head_dim: int, value_dim: int, values_in_keys: bool = False) -> None:
+    def __init__(
+        self,
+        dtype: str,
+        kv_heads: int,
+        head_dim: int,
+        value_dim: int,
+        values_in_keys: bool = False,
+        striped: bool = False,
+    ) -> None:
         self.dtype, self.kv_heads, self.head_dim, self.value_dim = dtype, kv_heads, head_dim, value_dim
         self.item_bytes = NUMPY_DTYPES[dtype].itemsize
         self.quantized = self.item_bytes == 1
         self.stored_dims = stored_dim(head_dim), stored_dim(value_dim)
         key_bytes, value_bytes = (dim * self.item_bytes for dim in self.stored_dims)
-        self.values_in_keys = values_in_keys
+        self.values_in_keys, self.striped = values_in_keys, striped
         self.values_offset = 0 if values_in_keys else TILE_TOKENS * key_bytes
         self.value_stride = key_bytes if values_in_keys else value_bytes
         self.scales_offset = self.values_offset + TILE_TOKENS * self.value_stride
@@ -46,6 +55,10 @@ class Layout:
         self.chunk_pages = max(COPY_BYTES // (self.page_tiles * self.tile_bytes), 1)
         offsets = self.values_offset, self.value_stride, self.scales_offset, self.tile_bytes, self.block_tiles
         self.packed = struct.pack("9i", DTYPE_CODES[dtype], self.item_bytes, *self.stored_dims, *offsets)
+
+    def with_heads(self, kv_heads: int) -> "Layout":
+        dims = self.head_dim, self.value_dim, self.values_in_keys
+        return shared_layout(self.dtype, kv_heads, *dims, self.striped)
 
     def first_block(self, page: int) -> int:
         """The index, within a shard, of the block where a local page begins."""
@@ -85,3 +98,6 @@ class Layout:
         scales = pages["scales"].view(np.float32)
         with np.errstate(all="ignore"):  # slots beyond the length hold stale bytes
             return k.astype(np.float32) * scales[..., :1], v.astype(np.float32) * scales[..., 1:]
+
+
+shared_layout = functools.cache(Layout)  # one object per geometry, so that `is` compares them

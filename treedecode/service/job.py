@@ -74,7 +74,7 @@ class Job:
 
         options, leads = self._options, self._comm.rank == 0
         core = start(self._comm, dataclasses.replace(settings, restore=False))
-        together = core.topology.together
+        together, core.backend.answers_everywhere = core.topology.together, False
         relay = Relay(core.topology) if self._comm.size > 1 else None
         # What can be refused quickly comes before a long restore.
         together(lambda: clear_stale(options.endpoint_file) if leads else None)

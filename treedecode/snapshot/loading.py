@@ -8,12 +8,14 @@ from ..cache.lineage import Prefixes
 from ..cache.record import Record
 from ..cache.shard import Shard
 from ..kernels.abi import PAGE_TOKENS
+from ..kernels.layout import divide_up
 from . import parts
 from .directory import Directory
-from .manifest import Entry, Layer
+from .manifest import Entry, Layer, Run
 from .saving import Saved, loading_order
 from .transfer import Steps, Tick
 
+MOST_OPEN_PARTS = 512  # a process may usually open 1,024 files
 Read = tuple[Shard, Layer, int]  # and the first token that the shard lacks
 
 
@@ -55,19 +57,48 @@ def _read_pending(pending: dict[tuple[int, int], Read], directory: Directory) ->
 def _read(shard: Shard, layer: Layer, local_pages: range, directory: Directory, tick: Tick) -> None:
     size, starts = shard.layout.chunk_pages, [run.start for run in layer.runs]
     room = shard.layout.new_pages(min(size, len(local_pages)))
-    run, readers = None, dict[int, parts.PartReader]()
+    reader = None
     with contextlib.ExitStack() as open_parts:
         for first in local_pages[::size]:
             positions = shard.positions.values[first : min(first + size, local_pages.stop)]
             chunk = {name: tensor[: len(positions)] for name, tensor in room.items()}
             for index, page in enumerate((positions // PAGE_TOKENS).tolist()):
-                if (serving := layer.runs[bisect.bisect(starts, page) - 1]) is not run:
+                run = layer.runs[bisect.bisect(starts, page) - 1]
+                if not reader or reader.run is not run:
                     open_parts.close()
-                    run, readers = serving, {}
-                part = (page - run.start) % len(run.checksums)
-                if part not in readers:
-                    described = directory.path / run.file_name(part), shard.layout, run.pages_of(part)
-                    readers[part] = open_parts.enter_context(parts.PartReader(*described, run.checksums[part]))
-                readers[part].read(page, chunk, index)
+                    reader = RunReader(run, shard, directory, open_parts)
+                reader.read(page, chunk, index)
             tick()
             shard.copy_pages_in(first, chunk)
+
+
+class RunReader:
+    """Reads a shard's heads from a run, whose own head groups may be others."""
+
+    def __init__(self, run: Run, shard: Shard, directory: Directory, open_parts: contextlib.ExitStack) -> None:
+        self.run, self._directory, self._open_parts, seat = run, directory, open_parts, shard.placement.seat
+        kv_heads = shard.layout.kv_heads * seat.head_groups
+        self._layout, self._heads = shard.layout.with_heads(kv_heads // run.head_groups), seat.heads(kv_heads)
+        self._room = None if run.head_groups == seat.head_groups else self._layout.new_pages(1)
+        self._readers: dict[int, parts.PartReader] = {}
+
+    def read(self, page: int, into: parts.Pages, index: int) -> None:
+        size, first, stop = self._layout.kv_heads, self._heads.start, self._heads.stop
+        for group in range(first // size, divide_up(stop, size)):
+            reader = self._reader(group * self.run.period + (page - self.run.start) % self.run.period)
+            if self._room is None:
+                reader.read(page, into, index)
+                continue
+            reader.read(page, self._room, 0)
+            low, high, theirs = max(first, group * size), min(stop, (group + 1) * size), group * size
+            for name, tensor in self._room.items():
+                into[name][index, :, low - first : high - first] = tensor[0, :, low - theirs : high - theirs]
+
+    def _reader(self, part: int) -> parts.PartReader:
+        if part not in self._readers:
+            if len(self._readers) == MOST_OPEN_PARTS:
+                self._open_parts.close()
+                self._readers.clear()
+            described = self._directory.path / self.run.file_name(part), self._layout, self.run.pages_of(part)
+            self._readers[part] = self._open_parts.enter_context(parts.PartReader(*described, self.run.checksums[part]))
+        return self._readers[part]

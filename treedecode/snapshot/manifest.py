@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from .. import checks
-from ..api.geometry import MAX_TOKENS, Geometry
+from ..api.geometry import MAX_HEADS, MAX_TOKENS, Geometry
 from ..api.metadata import metadata_text
 from ..errors import InvalidRequest, SnapshotError
 from ..kernels.abi import PAGE_TOKENS
@@ -22,19 +22,24 @@ PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
 
 @dataclass
 class Run:
-    """The pages of one layer that were written together, from page `start` on. They are dealt round as many parts as
-    there are checksums."""
+    """The pages of one layer that were written together, from page `start` on. They are dealt round some parts, and
+    that for each head group in turn. Each part has a checksum."""
 
     stem: str
     start: int
     pages: int
     checksums: list[str]
+    head_groups: int = 1
+
+    @property
+    def period(self) -> int:
+        return len(self.checksums) // self.head_groups
 
     def file_name(self, part: int) -> str:
         return f"{self.stem}-{part}.safetensors"
 
     def pages_of(self, part: int) -> range:
-        return range(self.start + part, self.start + self.pages, len(self.checksums))
+        return range(self.start + part % self.period, self.start + self.pages, self.period)
 
 
 @dataclass
@@ -105,7 +110,10 @@ def _entry(name: Any, geometry: Any, metadata: Any, first_rank: Any, layers: Any
     if len(_list(layers)) != shape.layers:
         raise ValueError(f"it lists {len(layers)} of {shape.layers} layers")
     name, first_rank = None if name is None else checks.name(name), checks.integer("first_rank", first_rank, 0, 1 << 30)
-    return Entry(name, shape, metadata_text(metadata), first_rank, [_layer(**fields) for fields in layers])
+    entry = Entry(name, shape, metadata_text(metadata), first_rank, [_layer(**fields) for fields in layers])
+    if any(shape.kv_heads % run.head_groups for layer in entry.layers for run in layer.runs):
+        raise ValueError("a run's head groups do not divide the KV heads")
+    return entry
 
 
 def _layer(length: Any, kept_from: Any, runs: Any, shares: Any) -> Layer:
@@ -124,10 +132,10 @@ def _layer(length: Any, kept_from: Any, runs: Any, shares: Any) -> Layer:
     return layer
 
 
-def _run(stem: Any, start: Any, pages: Any, checksums: Any) -> Run:
+def _run(stem: Any, start: Any, pages: Any, checksums: Any, head_groups: Any = 1) -> Run:
     start, pages = checks.integer("start", start, 0, MAX_PAGES), checks.integer("pages", pages, 1, MAX_PAGES)
-    run = Run(stem, start, pages, _list(checksums))
-    if not PART_NAME.fullmatch(run.file_name(0)) or not 0 < len(checksums) <= pages:
+    run = Run(stem, start, pages, _list(checksums), checks.integer("head_groups", head_groups, 1, MAX_HEADS))
+    if not PART_NAME.fullmatch(run.file_name(0)) or not 0 < run.period <= pages or len(checksums) % head_groups:
         raise ValueError(f"the run {checks.shown(stem)} has a wrong name or number of parts")
     return run
 

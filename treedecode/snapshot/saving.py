@@ -44,7 +44,7 @@ def save(records: list[Record], directory: Directory, rank: int, before: Saved) 
         with contextlib.suppress(Error):
             yield (lambda _: directory.tidy()) if rank == 0 else None
         raise
-    return Saved(plan.layers, sum(run.pages * shard.layout.page_bytes for shard, run in plan.writes))
+    return Saved(plan.layers, sum(run.pages * run.head_groups * shard.layout.page_bytes for shard, run in plan.writes))
 
 
 class Plan:
@@ -85,9 +85,11 @@ class Plan:
         # Frequent checkpoints would leave ever more small files, so those are written again, joined.
         while start < stop and len(runs) > FEW_RUNS and start - runs[-1].start <= stop - start:
             start = runs.pop().start
-        if start < stop:
-            part_count = min(shard.placement.ranks, stop - start)
-            runs.append(Run(f"{self._stem}-{len(self.writes)}", start, stop - start, [""] * part_count))
+        placement, groups = shard.placement, shard.placement.seat.head_groups
+        spill = min(max(placement.spill_page, start), stop)
+        for pages in filter(None, (range(start, spill), range(spill, stop))):  # each part is one rank's
+            checksums = [""] * min(placement.period_at(pages.start), len(pages)) * groups
+            runs.append(Run(f"{self._stem}-{len(self.writes)}", pages.start, len(pages), checksums, groups))
             self.writes.append((shard, runs[-1]))
         layer.runs = runs
 
@@ -101,8 +103,8 @@ def loading_order(entries: list[Entry]) -> list[tuple[int, int]]:
 def _write(writes: list[tuple[Shard, Run]], directory: Directory, tick: Tick) -> list[tuple[int, int, str]]:
     checksums = []
     for index, (shard, run) in enumerate(writes):
-        part = shard.placement.pages_until_turn(shard.rank, run.start)
-        if part < len(run.checksums):
+        first_part = shard.placement.seat.head_group * run.period
+        for part in (first_part + turn for turn in range(run.period) if shard.placement.holds(run.start + turn)):
             pages, path = run.pages_of(part), directory.path / run.file_name(part)
             try:
                 checksums.append(
@@ -114,13 +116,13 @@ def _write(writes: list[tuple[Shard, Run]], directory: Directory, tick: Tick) ->
 
 
 def _chunks(shard: Shard, pages: range, tick: Tick) -> Iterator[parts.Pages]:
-    first, size = shard.placement.local_pages(shard.rank, pages.start * PAGE_TOKENS), shard.layout.chunk_pages
+    size = shard.layout.chunk_pages if len(shard.placement.held) == 1 else 1  # a stripe's pages are not adjacent
     room = shard.layout.new_pages(min(size, len(pages)))
     for done in range(0, len(pages), size):
         tick()
         wanted = pages[done : done + size]
         chunk = {name: tensor[: len(wanted)] for name, tensor in room.items()}
-        shard.copy_pages_out(first + done, chunk)
+        shard.copy_pages_out(shard.placement.local_pages(wanted[0] * PAGE_TOKENS), chunk)
         for tensor in chunk.values():  # what lies beyond the length may once have been another client's
             tensor[-1, shard.length - wanted[-1] * PAGE_TOKENS :] = 0
         yield chunk

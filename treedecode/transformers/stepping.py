@@ -73,9 +73,10 @@ def _capture(cache: ShardedCache, stream: Any) -> tuple[GraphStep | None, str | 
 def _why_not_this_store(cache: ShardedCache) -> str | None:
     if not isinstance(cache.store, Engine):
         return "the cache is in a service, and a graph needs an Engine"
-    if cache.store.device == "cpu":
-        return "the cache is on CPUs"
-    return "the ranks are on several nodes" if cache.store.stats()["nodes"] > 1 else None
+    stats = cache.store.stats()
+    if any(rank["device"] == "cpu" for rank in stats["ranks"]):
+        return "some ranks run on CPUs"
+    return "the ranks are on several nodes" if stats["nodes"] > 1 else None
 
 
 def _why_not(cache: ShardedCache, stream: Any) -> str | None:

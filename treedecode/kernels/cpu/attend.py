@@ -26,11 +26,12 @@ def attend(
     instruction_set: str,
     threads: int,
     states: int,
+    stripes: int = 0,
 ) -> None:
-    """`sights` is empty, or holds one for each work."""
+    """`sights` is empty, or holds one for each work. With `stripes`, the one work's states are kept apart by stripe."""
     packed = b"".join([WORK.pack(*work) for work in works]), b"".join([SIGHT.pack(*sight) for sight in sights]) or None
     code = INSTRUCTION_SETS.index(instruction_set)
-    if library().td_attend(STEP.pack(*step), layout.packed, *packed, code, threads, states):
+    if library().td_attend(STEP.pack(*step), layout.packed, *packed, code, threads, stripes, states):
         raise MemoryError("no memory for the attention kernel's workspace")
 
 

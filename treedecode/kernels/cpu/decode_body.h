@@ -132,14 +132,15 @@ INLINE void attend_tile(const Task* task, const char* tile, int position, int se
 }
 
 INLINE int next_seen(const Task* task, const Reach* reach, int tile, int stop) {
-  while (tile < stop && how_seen(task->scene, reach, tile_position(task, tile), TILE_TOKENS) == HIDDEN) tile++;
+  while (tile < stop && how_seen(task->scene, reach, tile_position(task, tile), TILE_TOKENS) == HIDDEN)
+    tile = tile_after(task, tile);
   return tile;
 }
 
 INLINE void attend_tiles(const Task* task, int first, int stop, int dtype, Running* running) {
   const Reach reach = task_reach(task, 0, task->rows);
   for (int index = next_seen(task, &reach, first, stop), following; index < stop; index = following) {
-    following = next_seen(task, &reach, index + 1, stop);
+    following = next_seen(task, &reach, tile_after(task, index), stop);
     const char *tile = task_tile(task, index), *next = following < stop ? task_tile(task, following) : tile;
     int position = tile_position(task, index);
     for (int group = 0; group * ROW_GROUP < task->rows; group++) {

@@ -3,10 +3,8 @@
 // Rows lie along the vector lanes, a panel of them at a time. Keys and values are broadcast against those, so neither
 // product nor the softmax ever adds across lanes.
 
-#ifndef PANEL_VECTORS
 #define PANEL_VECTORS (LANES == 16 ? 4 : 2)
 #define BROADCASTS (LANES == 16 ? 6 : 4)  // with PANEL_VECTORS, as many sums as the registers hold
-#endif
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
 
 typedef Floats Line[PANEL_VECTORS];  // a number for each row of a panel
@@ -126,13 +124,13 @@ TARGET void NAMED(td_prefill)(const Task* task, int first, int stop, float* work
   Panel panels[PREFILL_ROWS / PANEL_ROWS];
   for (int i = 0; i < count; i++) start_panel(task, i * PANEL_ROWS, memory + i * (layout->key_dim + dims), &panels[i]);
 
-  for (int tile = first; tile < stop; tile += PAGE_TILES) {
+  for (int tile = first; tile < stop; tile += task->page_step * PAGE_TILES) {
     int position = tile_position(task, tile), tokens = smaller(-position, PAGE_TOKENS), widened = 0;
     for (int i = 0; i < count; i++) {
       int seen = how_seen(task->scene, &panels[i].reach, position, tokens);
       if (seen == HIDDEN) continue;
       if (!widened++) FOR_DTYPE(layout->dtype, widen_page(task, tile, tokens, DTYPE, keys, values));
-      int coming = tile + PAGE_TILES + i;  // each of the first panels asks for a tile of the next page
+      int coming = tile + task->page_step * PAGE_TILES + i;  // the first panels each ask for a tile of the next page
       int bytes = i < PAGE_TILES && coming < stop && !task->scene.sight->blocks.data ? layout->tile_bytes : 0;
       attend_page(task, &panels[i], position, smaller(tokens, panels[i].reach.below - position), seen, keys, values,
                   bytes ? task_tile(task, coming) : NULL, bytes);

@@ -12,6 +12,7 @@ typedef struct {
   Scene scene;
   const Layout* layout;
   int head, first_row, rows;  // rows count this KV head's queries, by token and then by query head
+  int page_step;              // 1, or the number of stripes here if it visits just one
 } Task;
 
 // Rows beyond the task's last stand for that one.
@@ -29,6 +30,10 @@ static inline const char* task_tile(const Task* task, int tile) {
   return tile_address(task->scene.step, task->layout, &task->scene.work->shard, task->head, tile);
 }
 
+static inline int tile_after(const Task* task, int tile) {
+  return ++tile % PAGE_TILES ? tile : tile + (task->page_step - 1) * PAGE_TILES;
+}
+
 // Counted from the sequence's end.
 static inline int tile_position(const Task* task, int tile) {
   return slot_position(&task->scene.work->shard, tile * TILE_TOKENS) - task->scene.length;
@@ -37,7 +42,7 @@ static inline int tile_position(const Task* task, int tile) {
 // Writes a row's query, in float32 and padded with zeros, to every `stride`th float of `target`.
 void td_load_query(const Task* task, const Row* row, float* target, int stride);
 
-// Adds the keys of tiles [first, stop) to the task's cleared `states`. For prefill, `first` begins a page.
+// Adds the keys of tiles [first, stop) to the task's cleared `states`. `first` begins a page.
 typedef void AttendTiles(const Task* task, int first, int stop, float* workspace, float* states);
 
 // Its floats, for either.

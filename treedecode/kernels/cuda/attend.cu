@@ -1,6 +1,8 @@
 // One rank's whole step in one launch: store the new tokens, attend, and merge over warps and thread blocks.
 // Compiled for a layout, for the attention variants in use, and for the fields of a `Variant` of variants.py.
-#if MAX_BATCH == 1
+#if STRIPED
+#include "schedule_striped.cuh"
+#elif MAX_BATCH == 1
 #include "schedule_single.cuh"
 #else
 #include "schedule_batch.cuh"
@@ -34,7 +36,9 @@ DEVICE void load_queries(const Parameters& parameters, const Segment& segment) {
     if (lane_index()) continue;
     queries.rows[row] = row_for(scene_of(parameters, segment.sequence, 0), token, head);  // needs no length
     queries.target[row] = work.first_row + token * step.q_heads + head;
-    if (SINKS) queries.sink[row] = step.sinks.data ? vector_number(&step.sinks, head) : minus_infinity();
+    if (STRIPED) queries.target[row] += blockIdx.x * work.query_tokens * step.q_heads;
+    bool has_sinks = step.sinks.data && !(STRIPED && blockIdx.x);
+    if (SINKS) queries.sink[row] = has_sinks ? vector_number(&step.sinks, head) : minus_infinity();
   }
   UNROLL for (int i = 0; i < EACH; i++)
     if (warp_index() + i * WARPS < PADDED_ROWS) queries.set(warp_index() + i * WARPS, rows[i], step.scale);
@@ -45,11 +49,13 @@ DEVICE void store_new_tokens(const Parameters& parameters, const Segment& segmen
   const Work& work = parameters.works[segment.sequence];
   if (!work.new_tokens) return;
   const Shard& shard = schedule.shard(segment.sequence);
-  unsigned old_tiles = max(shard.local_tokens / TILE_TOKENS - segment.first_tile, 0), stride = segment.tile_stride;
+  unsigned old_tiles = max(shard.local_tokens / TILE_TOKENS - segment.first_tile, 0);
+  unsigned stride = STRIPED ? 1 : segment.tile_stride;
   int tile = segment.first_tile + (old_tiles + stride - 1) / stride * stride;
   if (tile >= segment.stop_tile) return;
 #pragma unroll 1
   for (; tile < segment.stop_tile; tile += stride) {
+    if (STRIPED && tile / PAGE_TILES % gridDim.x != blockIdx.x) continue;
     int first = max(shard.local_tokens, tile * TILE_TOKENS);
     int stop = min(slots_after_store(shard, work.new_tokens), (tile + 1) * TILE_TOKENS);
 #pragma unroll 1
@@ -61,7 +67,11 @@ DEVICE void store_new_tokens(const Parameters& parameters, const Segment& segmen
 }
 
 DEVICE int first_tile_of_warp(const Segment& segment) {
+#if STRIPED
+  return first_tile_in_stripe(segment);
+#else
   return segment.first_tile + warp_index() * segment.tile_stride;
+#endif
 }
 
 // Null beyond the segment's end.

@@ -38,9 +38,11 @@ class Attention:
         self._store_kernels: dict[Layout, Kernel] = {}
         self._plan = functools.lru_cache(maxsize=1024)(self._make_plan)
 
-    def _make_plan(self, layout: Layout, hooks: Hooks, head_rows: tuple[int, ...]) -> tuple[Kernel, Grid, int, int]:
+    def _make_plan(
+        self, layout: Layout, hooks: Hooks, head_rows: tuple[int, ...], stripes: int
+    ) -> tuple[Kernel, Grid, int, int]:
         """The kernel, its grid and threads, and where in its parameters the sights begin."""
-        variant, grid = choose_variant(layout, self.gpu, head_rows, self._portable, hooks)
+        variant, grid = choose_variant(layout, self.gpu, head_rows, self._portable, hooks, stripes)
         key, sights_offset = (layout, hooks, variant), HEAD.size + variant.max_batch * WORK.size
         if key not in self._attend_kernels:
             self._attend_kernels[key] = Kernel(
@@ -66,9 +68,10 @@ class Attention:
         head_rows: tuple[int, ...],
         output: tuple[int, ...],
         states: int,
+        stripes: int = 0,
     ) -> None:
         """Writes state rows to the address `states` or, if that is 0, finished rows to `output`."""
-        kernel, grid, threads, sights_offset = self._plan(layout, hooks, head_rows)
+        kernel, grid, threads, sights_offset = self._plan(layout, hooks, head_rows, stripes)
         HEAD.pack_into(kernel.parameters, 0, *step, *output, states, *self._scratch[captured].fields, group, 1 / group)
         offset = HEAD.size
         for work in works:

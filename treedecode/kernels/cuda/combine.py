@@ -1,4 +1,4 @@
-"""Launches combine.cu."""
+"""Launches combine.cu and fold.cu."""
 
 import struct
 
@@ -8,7 +8,15 @@ from .compiler import SOURCES
 from .launch import Kernel, current_gpu
 
 HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ4i"), struct.Struct(abi.PEERS)
+OUTPUT, FOLD = struct.Struct(abi.OUTPUT), struct.Struct(abi.FOLD)
 THREADS = 256
+ITEM_BYTES = {code: abi.NUMPY_DTYPES[name].itemsize for name, code in abi.DTYPE_CODES.items() if "float" in name}
+
+
+def from_row(output: tuple[int, ...], row: int) -> tuple[int, ...]:
+    """The part of an `Output` of abi.h that begins there."""
+    address, lse, dtype, value_dim = output
+    return address + row * value_dim * ITEM_BYTES[dtype], lse and lse + 4 * row, dtype, value_dim
 
 
 class MergeStates:
@@ -21,6 +29,18 @@ class MergeStates:
         """Writes state rows, each merged from `parts`, to `merged` or, if that is 0, finished rows to `output`."""
         HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, parts, 0)
         self._kernel.launch(stream, (divide_up(rows * width // 4, THREADS), 1, 1), THREADS)
+
+
+class FoldStates:
+    def __init__(self) -> None:
+        self._kernel = Kernel(current_gpu(), SOURCES / "fold.cu", "fold", {}, OUTPUT.size + FOLD.size)
+
+    def __call__(self, stream: int, fold: bytes, output: tuple[int, ...] = abi.NO_OUTPUT) -> None:
+        """A fold to the address 0 writes finished rows to `output`."""
+        self._kernel.parameters.raw = OUTPUT.pack(*output) + fold
+        rows, width, _, _, _, slots = FOLD.unpack(fold)[4:10]
+        warps = rows * (width - abi.STATE_TRAILER) // 4
+        self._kernel.launch(stream, (divide_up(32 * warps, THREADS), slots, 1), THREADS)
 
 
 class CombinePeers:

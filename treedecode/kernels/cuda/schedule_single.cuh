@@ -5,10 +5,7 @@
 
 constexpr int EARLY_BYTES = 16 << 10;  // per block; asking for more would hold up the queries
 
-struct Schedule {
-  Shard only_shard;
-  TileRange tiles;
-
+struct Schedule : OneUnit {
   // One warp calls this, so that memory is at work while the previous kernel ends and the queries are read.
   // A live length may still change, which can only make this miss.
   DEVICE void prefetch_first_tiles(const Parameters& parameters) const {
@@ -19,17 +16,6 @@ struct Schedule {
       prefetch<TILE_BYTES>(tile_address(parameters.step, early.blocks, blockIdx.z, tile));
   }
 
-  // The whole block calls this. `shard` and the segment's tiles are ready after the next barrier.
-  DEVICE void start(const Parameters& parameters) {
-    if (is_planner()) {
-      Shard found = read_shard(parameters, 0);
-      int first_row = blockIdx.y * ROWS, stop_row = min(first_row + ROWS, head_rows(parameters, 0));
-      only_shard = found, tiles = tiles_for(parameters, 0, found, first_row, stop_row);
-    }
-  }
-
-  DEVICE const Shard& shard(int) const { return only_shard; }
-
   DEVICE Segment segment(const Parameters& parameters, int) const {
     int first_row = blockIdx.y * ROWS, split = blockIdx.x, splits = gridDim.x;
     return {0, (int)blockIdx.z,
@@ -37,7 +23,4 @@ struct Schedule {
             (WINDOW ? tiles.first : 0) + split, tiles.stop, splits,
             (int)(blockIdx.z * gridDim.y + blockIdx.y) * splits, split, splits};
   }
-
-  DEVICE bool has_segment(int turn) const { return turn == 0; }
-  DEVICE void plan_segment(const Parameters&, int) {}
 };

@@ -72,6 +72,25 @@ DEVICE TileRange tiles_for(const Parameters& parameters, int sequence, const Sha
   return {min(first, stop), stop};
 }
 
+// The part of a schedule in which each block has one segment, of the row group `blockIdx.y` of the only sequence.
+struct OneUnit {
+  Shard only_shard;
+  TileRange tiles;
+
+  // The whole block calls this. `shard` and the segment's tiles are ready after the next barrier.
+  DEVICE void start(const Parameters& parameters) {
+    if (is_planner()) {
+      Shard found = read_shard(parameters, 0);
+      int first_row = blockIdx.y * ROWS, stop_row = min(first_row + ROWS, head_rows(parameters, 0));
+      only_shard = found, tiles = tiles_for(parameters, 0, found, first_row, stop_row);
+    }
+  }
+
+  DEVICE const Shard& shard(int) const { return only_shard; }
+  DEVICE bool has_segment(int turn) const { return turn == 0; }
+  DEVICE void plan_segment(const Parameters&, int) {}
+};
+
 // Leaves a live shard as the next replay must find it.
 DEVICE void advance_live_shard(const Work& work, const Shard& shard) {
   if (shard.failed) {

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..abi import DTYPE_CODES, MAX_DIM, STEP_SEQUENCES, STEP_SIGHTS
+from ..abi import DTYPE_CODES, MAX_DIM, PAGE_TILES, STEP_SEQUENCES, STEP_SIGHTS
 from ..layout import Layout, divide_up
 
 SMALL_BATCH = 16  # has a kernel of its own, because a launch copies all of its parameters, used or not
@@ -45,11 +45,14 @@ class Variant(NamedTuple):
     warps: int
     max_batch: int
     splits_at_once: int  # partial states that the last merge has in flight
+    striped: bool = False
 
     def shared_bytes(self, layout: Layout, gpu: Gpu) -> int:
         states = 4 * self.warps * self.rows * layout.state_width
         if not self.copy_engine:
             return states
+        if self.striped:  # its blocks come in several waves, so more on an SM fill the gaps between them
+            return states + self.warps * layout.tile_bytes
         # At least half of all, or a launch that starts early would put two blocks on some SMs and none on others.
         return max(states + self.warps * layout.tile_bytes, gpu.shared_bytes // 2)
 
@@ -66,13 +69,15 @@ def uses_tensor_cores(layout: Layout, gpu: Gpu, portable: bool) -> bool:
 
 
 def choose_variant(
-    layout: Layout, gpu: Gpu, head_rows: tuple[int, ...], portable: bool, hooks: Hooks = NO_HOOKS
+    layout: Layout, gpu: Gpu, head_rows: tuple[int, ...], portable: bool, hooks: Hooks = NO_HOOKS, stripes: int = 0
 ) -> tuple[Variant, Grid]:
-    """`head_rows` holds each sequence's query rows per KV head."""
+    """`head_rows` holds each sequence's query rows per KV head. `stripes` are this rank's, of a reproducible one."""
     tensor_cores = uses_tensor_cores(layout, gpu, portable)
     copy_engine = tensor_cores and gpu.arch >= 90
     rows = _rows(layout, max(head_rows), tensor_cores)
     grid = _single_grid(gpu, divide_up(head_rows[0], rows), layout.kv_heads) if len(head_rows) == 1 else None
+    if stripes:
+        grid = stripes, divide_up(head_rows[0], rows), layout.kv_heads
     large_batch = STEP_SIGHTS if hooks.has_sights else STEP_SEQUENCES
     max_batch = 1 if grid else SMALL_BATCH if len(head_rows) <= SMALL_BATCH else large_batch
 
@@ -85,6 +90,8 @@ def choose_variant(
     if wide:
         warp_bytes = 4 * rows * layout.state_width + copy_engine * layout.tile_bytes
         warps = min(warps, (gpu.shared_bytes - STATIC_SHARED_BYTES) // warp_bytes)
+    if stripes and grid:
+        return Variant(tensor_cores, copy_engine, rows, warps - warps % PAGE_TILES, 1, 1, striped=True), grid
     splits_at_once = 33 if grid and grid[0] > 16 and warps <= 8 else 16
     variant = Variant(tensor_cores, copy_engine, rows, warps, max_batch, splits_at_once)
     return variant, grid or (gpu.multiprocessors, 1, 1)
