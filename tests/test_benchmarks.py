@@ -78,6 +78,11 @@ def test_model(tmp_path, device):
     assert {row["method"] for row in rows} > {"treedecode", "treedecode through Client", "DynamicCache, flash"}
 
 
+def test_placement(tmp_path):
+    rows = bench(tmp_path, "placement", "--tokens=4096", "--ranks=2", "--device=cpu")
+    assert [row["method"] for row in rows] == ["treedecode", "reproducible", "2 head groups"]
+
+
 def test_storage(tmp_path):
     rows = bench(tmp_path, "storage", "--tokens=1000", "--device=cpu")
     assert {row["method"] for row in rows} == {"treedecode", "plain socket", "file copy", "file copy, with fsync"}

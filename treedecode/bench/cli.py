@@ -141,6 +141,25 @@ def service(
 
 @app.command()
 @reporting_errors
+def placement(
+    output: Output = Path("placement.tsv"),
+    tokens: Annotated[int, typer.Option(min=4096, help="A multiple of 4096.")] = 1 << 17,
+    ranks: flags.Ranks = 1,
+    cpu_ranks: Annotated[int, typer.Option(min=0, help="Also time with so many CPU ranks beside the GPU's.")] = 0,
+    device: flags.Device = "auto",
+) -> None:
+    """Time head groups, reproducible sequences, and a cache that outgrows the GPUs."""
+    from .placement import DISTINCT_TOKENS, measure
+
+    if tokens % DISTINCT_TOKENS:
+        raise InvalidRequest(f"--tokens must be a multiple of {DISTINCT_TOKENS}, not {tokens}")
+    check_writable(output)
+    rows, stats = measure(tokens, ranks, cpu_ranks, device)
+    report(rows, f"{_described(stats)}; {tokens} tokens", output)
+
+
+@app.command()
+@reporting_errors
 def storage(
     output: Output = Path("storage.tsv"),
     tokens: Annotated[list[int], typer.Option(min=1, help="May be repeated.")] = [1 << 17, 10 << 17],  # noqa: B006

@@ -51,7 +51,10 @@ def _score_variants(engine: Engine, case: Case, q: Any, k: Any, v: Any) -> list[
     seqs, by_head = _filled(engine, case, k, v), np.linspace(1e-4, 1e-2, case.q_heads, dtype=np.float32)
     variants = {"softcap": 50.0, "alibi": by_head, "sinks": by_head}
     timings = [_timed(f"{OURS}, {name}", seqs, q, k, v, **{name: value}) for name, value in variants.items()]
-    return [_timed(OURS, seqs, q, k, v), *timings]
+    timings.insert(0, _timed(OURS, seqs, q, k, v))
+    for seq in seqs:
+        seq.free()
+    return [*timings, _timed(f"{OURS}, reproducible", _filled(engine, case, k, v, reproducible=True), q, k, v)]
 
 
 def _window(engine: Engine, case: Case, q: Any, k: Any, v: Any) -> list[tuple[Any, ...]]:

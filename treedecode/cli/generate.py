@@ -113,10 +113,11 @@ def _choose_store(
         checks.name(name)
     if sum((endpoint is not None, ranks is not None, launched_ranks() > 1)) > 1:
         raise InvalidRequest("--endpoint, --ranks and mpirun each choose where the cache goes: use one of them")
+    wants_own = given["cache_size"] or given["state_dir"]
     is_running = "TREEDECODE_ENDPOINT" in os.environ or Path(default_endpoint()).exists()
-    if endpoint is not None or (is_running and not ranks and launched_ranks() == 1):
-        if given["cache_size"] or given["state_dir"]:
-            raise InvalidRequest("a running service has its own --cache-size and --state-dir: drop them or add --ranks")
+    if endpoint is not None or (is_running and not (ranks or wants_own) and launched_ranks() == 1):
+        if wants_own:
+            raise InvalidRequest("a running service has its own --cache-size and --state-dir: drop them, or --endpoint")
         _log_to_stderr(0)
         client = stack.enter_context(connect(endpoint))
         return lambda: client, None

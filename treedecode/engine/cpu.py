@@ -29,7 +29,6 @@ from .backend import Backend, Placed, finish_on_host, like_queries, store_fields
 from .striping import FoldTo, StripedStep
 
 log = logging.getLogger(__name__)
-DEFAULT_MEMORY_SHARE = 0.5
 LONE_STATE_BYTES = 16 << 20  # with no tree to fit, larger slices leave threads idle less often
 
 
@@ -196,7 +195,7 @@ def _cache_bytes(topology: Topology, wanted: int | None) -> int:
     if wanted and wanted > free:
         sizes = format_size(wanted), format_size(free)
         log.warning("cache_size is %s but only %s is free per rank: filling the cache may get the job killed", *sizes)
-    return wanted or int(DEFAULT_MEMORY_SHARE * free)
+    return wanted or int(resources.MEMORY_SHARES["cpu"] * free)
 
 
 def _reserve_blocks(count: int) -> np.ndarray:

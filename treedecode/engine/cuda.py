@@ -34,7 +34,6 @@ from .cuda_prefill import Prefill, Tree, hooks_for
 from .cuda_streams import Streams
 
 log = logging.getLogger(__name__)
-DEFAULT_MEMORY_SHARE = 0.75
 MOST_DECODE_ROWS = 32  # per KV head; more go to the prefill kernels
 FLOAT32 = abi.NUMPY_DTYPES["float32"]
 
@@ -71,7 +70,9 @@ class CudaBackend(Backend):
         sharers = topology.gather(bus, topology.host).count(bus)
         free = runtime.memGetInfo()[0]
         topology.gather(None)  # nobody takes memory before all have looked
-        self.capacity = (settings.cache_size or int(DEFAULT_MEMORY_SHARE * free / sharers)) // abi.BLOCK_BYTES
+        self.capacity = (
+            settings.cache_size or int(resources.MEMORY_SHARES["cuda"] * free / sharers)
+        ) // abi.BLOCK_BYTES
         self._pool = topology.together(lambda: self._allocate_pool(free, sharers))
         self.pool_address = self._pool.ptr
 

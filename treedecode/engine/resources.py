@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
+MEMORY_SHARES = {"cuda": 0.75, "cpu": 0.5}  # of the free memory, that a cache takes by default
 
 
 def why_no_gpu() -> str | None:
@@ -40,6 +41,13 @@ def cpu_quota() -> float | None:
     periods = _cgroup_values("cpu", "cpu.cfs_period_us")
     quotas += [list(pair) for pair in zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), periods, strict=False)]
     return min((int(time) / int(period) for time, period in quotas if time.isdigit()), default=None)
+
+
+def allowed_cores() -> int:
+    """How many this job could use, however its ranks are bound."""
+    listed = next(iter([*_cgroup_values("", "cpuset.cpus.effective"), *_cgroup_values("cpuset", "cpuset.cpus")]), "")
+    spans = [[int(core) for core in span.split("-")] for span in listed.split(",") if span]
+    return sum(span[-1] - span[0] + 1 for span in spans) or os.cpu_count() or 1
 
 
 def free_host_memory() -> int:

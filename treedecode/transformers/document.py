@@ -23,12 +23,16 @@ from .stepping import EagerStep, make_step
 Progress = Callable[[int, int], None]
 
 
-def check_position_limit(config: Any, prompt_tokens: int, new_tokens: int) -> None:
+def position_limit(config: Any) -> int | None:
     text = config.get_text_config(decoder=True)
     limit, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
     if limit and rope.get("rope_type") == "yarn":  # which is turned on without touching the limit
         limit = max(limit, int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)))
-    if limit and prompt_tokens + new_tokens > limit:
+    return limit
+
+
+def check_position_limit(config: Any, prompt_tokens: int, new_tokens: int) -> None:
+    if (limit := position_limit(config)) and prompt_tokens + new_tokens > limit:
         raise InvalidRequest(
             f"{prompt_tokens} tokens of prompt and up to {new_tokens} new ones exceed the model's position limit of "
             f"{limit}: shorten the text, lower max_new_tokens (--max-new-tokens), or take a model with a longer context"

@@ -1,0 +1,1 @@
+"""What `treedecode doctor` looks at."""

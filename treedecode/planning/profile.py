@@ -1,0 +1,77 @@
+"""A machine's figures, from a TOML file. cluster/README.md explains the fields."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Any
+
+from .. import checks
+from ..errors import InvalidRequest
+from ..sizes import parse_size
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SHIPPED = Path(__file__).parent / "profiles"
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    description: str
+    sbatch: str
+    device: str
+    nodes: int
+    ranks_per_node: int
+    whole_nodes: bool
+    memory: int
+    read_gb_per_s: float
+    attention_tflops: float
+    matmul_tflops: float
+    step_microseconds: float
+    layer_microseconds: float
+    eager_layer_microseconds: float
+    node_microseconds: float
+    network_microseconds: float
+    network_gb_per_s: float
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def load(name: str) -> Profile:
+    """`name` is a file, or one of the profiles that come with treedecode."""
+    path = SHIPPED / f"{name}.toml" if name in shipped_names() else Path(name)
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        fields.pop("sources", None)
+        kinds = {field.name: field.type for field in dataclasses.fields(Profile)}
+        checks.known_keywords("field", fields, kinds)
+        return Profile(**{field: _checked(field, kind, fields.get(field)) for field, kind in kinds.items()})
+    except OSError as error:
+        known = ", ".join(shipped_names())
+        raise InvalidRequest(
+            f"cannot read the profile {name!r} ({error.strerror}): name a file or one of {known}"
+        ) from error
+    except ValueError as error:
+        raise InvalidRequest(f"in the profile {name!r}: {error}") from error
+
+
+def _checked(field: str, kind: Any, value: Any) -> Any:
+    if value is None:
+        raise InvalidRequest(f"the field {field} is missing")
+    if field == "device":
+        return checks.choice(field, value, ("cuda", "cpu"))
+    if field == "memory":
+        return parse_size(field, str(value))
+    if kind is int:
+        return checks.integer(field, value, 1, 1 << 16)
+    if kind is bool:
+        return checks.flag(field, value)
+    if kind is float and checks.number(field, value) <= 0:
+        raise InvalidRequest(f"{field} must be above 0, not {value}")
+    if kind is str and not (isinstance(value, str) and value.isprintable()):
+        raise InvalidRequest(f"{field} must be one line of text, not {checks.shown(value)}")
+    return value
