@@ -1,7 +1,9 @@
 # Sourced by the other scripts. `prepare [EXTRA...]` activates a virtual environment that has this checkout, an MPI
-# and, where there is a GPU, CuPy. TREEDECODE_VENV moves it from .venv; PYTHON names the interpreter.
+# and, where there is a GPU, CuPy. TREEDECODE_VENV moves it from .venv; PYTHON names the interpreter;
+# TREEDECODE_CUDA names the CUDA extra on a machine that shows no GPU.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${TREEDECODE_VENV:-$checkout/.venv}
 
 fail() {
   echo "error: $*" >&2
@@ -16,17 +18,21 @@ cuda_extra() {
   if ((BASH_REMATCH[1] >= 580 && ${BASH_REMATCH[2]}${BASH_REMATCH[3]} >= 75)); then echo cuda13; else echo cuda12; fi
 }
 
-prepare() {
-  local venv=${TREEDECODE_VENV:-$checkout/.venv} python=${PYTHON:-python3} extras=("$@") cuda wanted
-  command -v "${CC:-cc}" >/dev/null || fail "no C compiler was found: install gcc, or set CC"
+activate() {
+  local python=${PYTHON:-python3}
   if [[ ! -x $venv/bin/pip ]]; then
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' || fail "Python 3.10 or later is needed: set PYTHON"
     "$python" -m venv "$venv"
   fi
-  cuda=$(cuda_extra)
-  [[ -z $cuda ]] || extras+=("$cuda")
   # shellcheck disable=SC1091
   source "$venv/bin/activate"
+}
+
+prepare() {
+  local extras=("$@") cuda=${TREEDECODE_CUDA:-$(cuda_extra)} wanted
+  command -v "${CC:-cc}" >/dev/null || fail "no C compiler was found: install gcc, or set CC"
+  [[ -z $cuda ]] || extras+=("$cuda")
+  activate
 
   # Install again only when the extras, the package's description or its C sources have changed.
   local kernels=$checkout/treedecode/kernels

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Whole Bridges-2 nodes of eight H100s.
+# Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md has the arguments.
+#SBATCH --job-name=treedecode
+#SBATCH --partition=GPU
+#SBATCH --nodes=1
+#SBATCH --gres=gpu:h100-80:8
+#SBATCH --ntasks-per-node=8
+#SBATCH --cpus-per-task=12
+#SBATCH --time=01:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+exec "${TREEDECODE_HOME:-.}/launch/job.sh" --bridges2 "$@"

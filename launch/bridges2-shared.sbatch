@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Up to four GPUs of one Bridges-2 node. Change --gres and --ntasks-per-node together.
+# Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md has the arguments.
+#SBATCH --job-name=treedecode
+#SBATCH --partition=GPU-shared
+#SBATCH --nodes=1
+#SBATCH --gres=gpu:h100-80:2
+#SBATCH --ntasks-per-node=2
+#SBATCH --cpus-per-task=5
+#SBATCH --time=01:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+exec "${TREEDECODE_HOME:-.}/launch/job.sh" --bridges2 "$@"
