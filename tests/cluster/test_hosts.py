@@ -57,6 +57,6 @@ def test_a_cut_link(tmp_path, rng):
         seq = filled(store, rng, 200)
         subprocess.run(["ip", "link", "set", "to-n2", "down"], check=True)
         start = time.monotonic()
-        with refused(treedecode.Unavailable, naming="service"):
+        with refused(treedecode.Unavailable, naming="lost|failed"):
             seq.decode(*step_for(rng, seq, 2))
         assert time.monotonic() - start < 50  # the client's own timeout is 60 s

@@ -1,4 +1,4 @@
-"""The real sbatch scripts under a real Slurm. Jobs serve on loopback, so their clients run on the first host."""
+"""The real sbatch scripts under a real Slurm."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def job(tmp_path, monkeypatch):
     for name, value in {"TREEDECODE_HOME": ROOT, "TREEDECODE_VENV": sys.prefix, "PROJECT": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("LOCAL", str(tmp_path))
-    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")))
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # each host takes this machine's cores for its own
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
 
     def submit(script, options, *arguments):
@@ -63,22 +63,20 @@ def test_a_service_outlives_its_time_limit(job, tmp_path, rng):
     eventually(ended_well)
 
 
-@pytest.mark.download
-def test_a_prefill_goes_on_in_the_next_job(job):
-    pytest.importorskip("transformers")
-    flags = (
-        "--model=HuggingFaceTB/SmolLM2-135M-Instruct",
-        f"--context={ROOT}/tests/data/story.txt",
-        "--prompt=Who? $(id)",
-    )
-    sizes = "--max-new-tokens=3", "--chunk-tokens=128", "--dtype=float32", "--device=cpu"
-    log = job("slurm.sbatch", "--nodes=2", "generate", *flags, *sizes)
-    eventually(lambda: "prefill: " in log(), 120)
+def test_a_prefill_goes_on_in_the_next_job(job, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, vocab_size=384, max_position_embeddings=10_000, eos_token_id=None)
+    for part in (transformers.LlamaForCausalLM(config), transformers.ByT5Tokenizer()):
+        part.save_pretrained(tmp_path / "a model")
+    flags = "--model=a model", f"--context={ROOT}/tests/data/story.txt", "--prompt=Who? $(id)", "--chunk-tokens=16"
+    log = job("slurm.sbatch", "--nodes=2", "generate", *flags, "--max-new-tokens=1", "--device=cpu")
+    eventually(lambda: "prefill: " in log(), 60)
     warn_of_the_time_limit()
-    eventually(ended_well, 200)
+    eventually(ended_well, 120)
     first, second = (int(count.replace(",", "")) for count in re.findall(r"([\d,]+) of them cached", log()))
-    assert first == 0 < second < 2000
-    assert log().count("generated 3 tokens") == 1
+    assert first == 0 < second < 9000
+    assert log().count("generated 1 tokens") == 1
 
 
 def test_the_scaling_benchmark_and_the_planned_lines(job, tmp_path):
