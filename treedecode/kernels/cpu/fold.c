@@ -12,8 +12,9 @@ static const float* fold_leaves(const Fold* fold, const float* row, int slot, in
     return fold->sources[first] == NO_SOURCE ? NULL : row + (long)fold->sources[first] * fold->state_rows * fold->width;
   float other_room[MAX_WIDTH];
   const float* left = fold_leaves(fold, row, slot, first, count / 2, room);
-  const float* right = fold_leaves(fold, row, slot, first + count / 2, count / 2, left ? other_room : room);
-  if (!left || !right) return left ? left : right;
+  if (!left) return fold_leaves(fold, row, slot, first + count / 2, count / 2, room);
+  const float* right = fold_leaves(fold, row, slot, first + count / 2, count / 2, other_room);
+  if (!right) return left;
   td_merge(room, left, right, 1, fold->width);
   return room;
 }
