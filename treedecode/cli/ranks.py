@@ -12,8 +12,9 @@ from typing import Any
 import typer
 
 from ..combine.world import launched_ranks, world
-from ..errors import CacheFull, InvalidRequest, SnapshotError
+from ..errors import CacheFull, Error, InvalidRequest, SnapshotError
 from ..service import launcher
+from .output import err
 
 LAUNCHED = "TREEDECODE_LAUNCHED"
 
@@ -29,10 +30,10 @@ def ending_all_ranks() -> Iterator[None]:
         if launched_ranks() > 1 and world().rank:
             raise typer.Exit(1) from None
         raise
-    except Exception:
+    except Exception as error:
         if launched_ranks() == 1:
             raise
-        traceback.print_exc()
+        err.print(f"error: {error}" if isinstance(error, Error) else traceback.format_exc(), soft_wrap=True)
         time.sleep(0.1)  # launchers drop output that is still on its way
         world().Abort(1)
 
