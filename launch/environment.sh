@@ -36,7 +36,7 @@ prepare() {
 
   # Install again only when the extras, the package's description or its C sources have changed.
   local kernels=$checkout/treedecode/kernels
-  wanted=$(echo "$checkout" "${extras[@]}" | cat - "$checkout/pyproject.toml" "$kernels"/{*.h,cpu/*.[ch]} | cksum)
+  wanted=$(echo "$checkout" "${extras[@]}" | cat - "$checkout/pyproject.toml" "$kernels"/{*.h,cpu/*.[ch],../bench/*.c} | cksum)
   if [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]] || ! compgen -G "$kernels/*.so" >/dev/null; then
     echo "Installing treedecode into $venv (extras: ${extras[*]:-none})" >&2
     pip install --quiet --disable-pip-version-check --editable "$checkout${extras[*]:+[$(IFS=,; echo "${extras[*]}")]}"

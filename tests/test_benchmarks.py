@@ -1,6 +1,7 @@
 """The benchmarks run, check their methods and write their tables. No time is judged here."""
 
 import csv
+import shutil
 
 import pytest
 from support import DEVICES, command_line, run
@@ -10,11 +11,16 @@ from treedecode.service import launcher
 RINGS = {"ring of states, MPI", "three all-reduces, MPI", "treedecode"}
 
 
-def rows_of(directory):
-    with (directory / "out.tsv").open() as file:
+def rows_of(directory, table="out"):
+    with (directory / f"{table}.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
-    assert all(float(row["microseconds"]) > 0 and row["cpu"] and "numpy" in row["versions"] for row in rows)
+    assert all(float(row["microseconds"]) >= 0 and row["cpu"] and "numpy" in row["versions"] for row in rows)
+    assert all(float(row["microseconds"]) > 0 for row in rows if table != "phases")  # a GPU's combine shows as 0 there
     return rows
+
+
+def methods(rows, **wanted):
+    return [row["method"] for row in rows if wanted.items() <= row.items()]
 
 
 def bench(directory, *arguments):
@@ -22,27 +28,58 @@ def bench(directory, *arguments):
     return rows_of(directory)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_kernel(tmp_path, device):
-    rows = bench(tmp_path, "kernel", "gqa-4k", f"--device={device}", f"--ranks={2 if device == 'cpu' else 1}")
-    assert (rows[0]["case"], rows[0]["method"], rows[0]["ratio"]) == ("gqa-4k", "treedecode", "1.000")
+@pytest.fixture(scope="module", params=DEVICES)
+def tables(request, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("bench") / "all tables"
+    command_line("bench", "all", "--quick", "--out", directory, f"--device={request.param}", seconds=570)
+    return directory
+
+
+def test_kernel_and_prefill(tables):
+    kernel, prefill = (rows_of(tables, table)[0] for table in ("kernel", "prefill"))
+    assert (kernel["case"], kernel["method"], kernel["ratio"]) == ("gqa-4k", "treedecode", "1.000")
+    assert int(kernel["read_bytes"]) == 2 * (2 * 4096 * 8 + 2 * 32) * 128
+    assert (prefill["case"], prefill["method"], int(prefill["flops"])) == ("1k", "treedecode", 2 * 1024**2 * 128 * 32)
+    assert "TFLOP/s" in prefill["note"]
+
+
+def test_kernel_on_two_cpu_ranks(tmp_path):
+    rows = bench(tmp_path, "kernel", "gqa-4k", "--device=cpu", "--ranks=2", "--no-peers")
+    assert methods(rows) == ["treedecode"]
+    assert rows[0]["setting"].startswith("2 rank(s)")
+
+
+def test_ladder(tables):
+    rows = rows_of(tables, "ladder")
+    assert methods(rows)[:2] == ["sequential C", "fused, portable"]
+    assert all(float(row["error"]) < 1e-2 for row in rows if "unfused" not in row["method"])
+
+
+def test_fusion(tables):
+    pytest.importorskip("torch")
+    rows = rows_of(tables, "fusion")
+    for case in ("tokens", "batch"):
+        for method in ("treedecode", "unfused"):
+            *fitting, last = (row for row in rows if (row["case"], row["method"]) == (case, method))
+            assert all(int(row["peak_bytes"]) <= 128 << 20 and not row["note"] for row in fitting)
+            assert last["note"] == "does not fit" if int(last["peak_bytes"]) > 128 << 20 else "too long" in last["note"]
+    assert methods(rows, case="weights")[:2] == ["treedecode", "unfused"]
+
+
+def assert_has_every_baseline(rows):
+    found = {row["method"] for row in rows if row["case"] == "whole step" and float(row["error"]) < 1e-2}
+    assert found > RINGS
+    assert any(method.startswith("ring of KV") for method in found)
+
+
+def test_combine(tables):
+    assert_has_every_baseline(rows_of(tables, "combine"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_prefill(tmp_path, device):
-    first = bench(tmp_path, "prefill", "1k", f"--device={device}")[0]
-    assert (first["case"], first["method"]) == ("1k", "treedecode")
-    assert "TFLOP/s" in first["note"]
-
-
-@pytest.mark.parametrize("per_node", [3, 2])
-@pytest.mark.parametrize("device", DEVICES)
-def test_combine(tmp_path, device, per_node):
-    sizes = "--ranks=3", f"--ranks-per-node={per_node}", "--tokens=128", "--repeats=3"
-    rows = bench(tmp_path, "combine", *sizes, f"--device={device}")
-    methods = {row["method"] for row in rows if row["case"] == "whole step" and float(row["error"]) < 1e-2}
-    assert methods > RINGS
-    assert any(method.startswith("ring of KV") for method in methods)
+def test_combine_on_uneven_nodes(tmp_path, device):
+    sizes = "--ranks=3", "--ranks-per-node=2", "--tokens=128", "--repeats=3"
+    assert_has_every_baseline(bench(tmp_path, "combine", *sizes, f"--device={device}"))
 
 
 @pytest.mark.gpu
@@ -63,37 +100,62 @@ app(["bench", "combine", "--tokens=128", "--repeats=3", "-o", "out.tsv"])
     assert {row["method"] for row in rows_of(tmp_path)} > {"three all-reduces, NCCL", "ring of KV, NCCL"}
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_service(tmp_path, device):
-    rows = bench(tmp_path, "service", "--tokens=64", "--clients=2", "--seconds=0.2", f"--device={device}")
-    assert {row["case"] for row in rows} == {"one step", "2 clients, per step"}
+def test_scaling(tables):
+    rows, joins = rows_of(tables, "scaling"), ["three all-reduces", "ring of states", "ring of KV"]
+    for case, tokens_alone in (("strong", 1024), ("weak", 512)):
+        assert methods(rows, case=case, size="1", note=f"{tokens_alone} tokens per rank; 1 host(s)")[1:] == joins
+        assert methods(rows, case=case, size="2") == ["treedecode", "head split", *joins]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_model(tmp_path, device):
+def test_the_papers_setting_says_what_is_projected(tables):
+    measured, *others = rows_of(tables, "paper")
+    assert (measured["case"], measured["size"]) == ("one device, measured", "80000")
+    assert all("projected" in row["case"] and not row["error"] for row in others)
+    assert methods(others, case="128 H100s, projected", size="5120000") == ["treedecode", "ring of KV"]
+
+
+def test_placement(tables):
+    assert methods(rows_of(tables, "placement")) == ["treedecode", "reproducible", "2 head groups"]
+
+
+def test_service_and_its_phases(tables):
+    assert {row["case"] for row in rows_of(tables, "service")} == {"one step", "2 clients, per step"}
+    assert methods(rows_of(tables, "phases")) == ["treedecode", "queue", "relay", "attend", "combine", "reply"]
+
+
+def test_model(tables):
     pytest.importorskip("transformers")
-    methods = [f"--method={method}" for method in ("engine", "dynamic", "client")]
-    rows = bench(tmp_path, "model", "--tiny", "--tokens=200", *methods, f"--device={device}")
+    rows = rows_of(tables, "model")
     assert {row["case"] for row in rows} == {"prefill-200", "token-200"}
-    assert {row["method"] for row in rows} > {"treedecode", "treedecode through Client", "DynamicCache, flash"}
+    assert set(methods(rows)) > {"treedecode", "treedecode through Client", "DynamicCache, flash"}
 
 
-def test_placement(tmp_path):
-    rows = bench(tmp_path, "placement", "--tokens=4096", "--ranks=2", "--device=cpu")
-    assert [row["method"] for row in rows] == ["treedecode", "reproducible", "2 head groups"]
+def test_storage(tables):
+    plain = {"plain socket", "file copy", "file copy, with fsync"}
+    assert set(methods(rows_of(tables, "storage"))) == {"treedecode", *plain}
 
 
-def test_storage(tmp_path):
-    rows = bench(tmp_path, "storage", "--tokens=1000", "--device=cpu")
-    assert {row["method"] for row in rows} == {"treedecode", "plain socket", "file copy", "file copy, with fsync"}
-
-
-def test_soak(tmp_path):
-    busy, idle = bench(
-        tmp_path, "soak", "--ranks=2", "--clients=3", "--seconds=2", "--idle-seconds=0.1", "--device=cpu"
-    )
+def test_soak(tables):
+    busy, idle = rows_of(tables, "soak")
     assert float(busy["error"]) < 2e-3
     assert "by rank" in idle["note"]
+
+
+def test_report(tables):
+    command_line("bench", "report", tables)
+    assert {path.stem for path in tables.glob("*.png")} >= {"ladder", "roofline", "scaling", "paper", "phases"}
+
+
+def test_earlier_tables_are_kept(tables):
+    assert "already holds tables" in command_line("bench", "all", "--out", tables, succeeds=False)
+
+
+def test_report_names_what_it_cannot_read(tables, tmp_path):
+    assert "none of the tables" in command_line("bench", "report", tmp_path, succeeds=False)
+    table = tmp_path / "ladder.tsv"
+    shutil.copy(tables / table.name, table)
+    table.write_text(table.read_text().replace("\t", ","))
+    assert "no tabs" in command_line("bench", "report", tmp_path, succeeds=False)
 
 
 def test_an_unknown_case_is_named(tmp_path):

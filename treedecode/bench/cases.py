@@ -25,6 +25,14 @@ class Case(NamedTuple):
         return 2 * sum(self.lengths) * self.kv_heads * self.dim * NUMPY_DTYPES[self.dtype].itemsize
 
     @property
+    def needs(self) -> dict[str, Any]:
+        """Of causal attention: the least traffic with memory, and the operations of both products."""
+        row_items = self.q_tokens * self.q_heads * self.dim
+        queries_and_outputs = 2 * len(self.lengths) * row_items * NUMPY_DTYPES[self.input_dtype].itemsize
+        flops = 2 * row_items * sum(2 * length - self.q_tokens for length in self.lengths)
+        return {"read_bytes": self.cache_bytes + queries_and_outputs, "flops": flops}
+
+    @property
     def copies(self) -> int:
         return min(max(COLD_BYTES // self.cache_bytes, 2), 32)
 

@@ -1,6 +1,7 @@
 """Other libraries' decode kernels, each in the layouts and forms that it accepts. The fastest form counts."""
 
 import importlib.util
+import logging
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +11,13 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..cli.output import err
 from ..kernels.abi import PAGE_TOKENS
 from .cases import Case, checked_error
 from .gpu_kernel import expected_output
 from .graphs import Call, rotation, time_replays
 from .results import Row
 
+log = logging.getLogger(__name__)
 WORKSPACE_BYTES = 256 << 20
 Forms = Iterator[tuple[str, Call]]
 
@@ -39,18 +40,18 @@ def time_peers(name: str, case: Case, q: cupy.ndarray, k: cupy.ndarray, v: cupy.
                 warnings.simplefilter("ignore")
                 last = call(0).reshape(queries.shape)[:, -1]
         except RuntimeError as error:
-            err.print(f"{name}: a form of {method} does not run here: {str(error).splitlines()[0]}")
+            log.warning("%s: a form of %s does not run here: %s", name, method, str(error).splitlines()[0])
             continue
         # FlashInfer's XQA rounds the queries and weights of an fp8 cache to fp8 too.
         slack = 10 if method == "FlashInfer XQA" and case.dtype == "float8_e4m3" else 1
         row = Row(name, method, 0, checked_error(method, last.float().cpu(), expected, case.dtype, slack))
-        row = row._replace(microseconds=_time(call, case.copies))
+        row = row._replace(microseconds=time_in_torch_graph(call, case.copies))
         best[method] = min(row, best.get(method, row), key=lambda row: row.microseconds)
     torch.cuda.empty_cache()
     return list(best.values())
 
 
-def _time(call: Call, copies: int) -> float:
+def time_in_torch_graph(call: Call, copies: int) -> float:
     order, graph = rotation(copies), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for copy in order:

@@ -3,9 +3,7 @@
 import contextlib
 import gc
 import importlib.util
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,16 +14,15 @@ from ..api.tensors import from_host
 from ..engine.engine import Engine
 from ..patterns import bigbird_blocks
 from ..sizes import format_size
-from .cases import Case, checked_error
+from .cases import PREFILL_CASES, Case, checked_error
 from .internals import backend_of
-from .results import OURS, Row
-
-ROUNDS, ROUND_SECONDS = 3, 0.1
+from .results import OURS, Row, back_to_back_microseconds
 
 
 class Cpu:
     """Its cases run in float32, which is PyTorch's fast type on most processors."""
 
+    product_size = 2048
     name, peers = "cpu", {"PyTorch": "FLASH_ATTENTION"}
 
     def adapt(self, case: Case) -> Case:
@@ -54,6 +51,7 @@ class Cpu:
 
 
 class Gpu(Cpu):
+    product_size = 8192
     name, peers = "cuda", {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
 
     def __init__(self) -> None:
@@ -87,15 +85,38 @@ class Gpu(Cpu):
         return torch.from_dlpack(array.view(np.int16)).view(getattr(torch, array.dtype.name))
 
 
-def measure(name: str, case: Case, device: Cpu, kernel: str, with_peers: bool) -> list[Row]:
+def measure(names: list[str], device_name: str, kernel: str, with_peers: bool) -> Iterator[Row]:
+    device = Cpu() if device_name == "cpu" else Gpu()
+    with_peers = with_peers and importlib.util.find_spec("torch") is not None
+    if with_peers and device_name != "cpu":
+        with_peers = importlib.import_module("torch").cuda.is_available()
+    for name in names:
+        yield from _measure(name, PREFILL_CASES[name], device, kernel, with_peers)
+    if with_peers:
+        yield _matrix_product(device)
+
+
+def _timed(case: str, method: str, call: Callable[[], Any], device: Cpu, needs: dict[str, Any]) -> Row:
+    microseconds = back_to_back_microseconds(call, device.wait)
+    return Row(case, method, microseconds, note=f"{needs['flops'] / microseconds / 1e6:.3g} TFLOP/s", **needs)
+
+
+def _matrix_product(device: Cpu) -> Row:
+    """PyTorch's, as the device's practical peak."""
+    size = device.product_size
+    square = device.to_torch(importlib.import_module("torch"), device.random(device.adapt(Case((), dim=size)), 0, size))
+    needs = {"read_bytes": 3 * square.nbytes, "flops": 2 * size**3}
+    return _timed(f"square of {size}", "matrix product", lambda: square @ square, device, needs)
+
+
+def _measure(name: str, case: Case, device: Cpu, kernel: str, with_peers: bool) -> list[Row]:
     case, length = device.adapt(case), case.lengths[0]
     q = device.random(case, 0, case.q_tokens, case.q_heads)
     k, v = (device.random(case, seed, length, case.kv_heads) for seed in (1, 2))
-    flops = 4 * case.q_heads * case.dim * case.q_tokens * (length - case.q_tokens / 2)
 
     def row(method: str, call: Callable[[], Any], error: float, note: str = "") -> Row:
-        microseconds = _microseconds(call, device)
-        return Row(name, method, microseconds, error, f"{flops / microseconds / 1e6:.3g} TFLOP/s{note}")
+        timed = _timed(name, method, call, device, case.needs)
+        return timed._replace(error=error, note=timed.note + note)
 
     gc.collect()  # of the last case's memory, which must not come free in the middle of this one
     free, cache_bytes, cached = device.free_bytes(), int(1.1 * case.cache_bytes), length - case.q_tokens
@@ -112,9 +133,10 @@ def measure(name: str, case: Case, device: Cpu, kernel: str, with_peers: bool) -
             size, visible = bigbird_blocks(length)
             blocks = size, device.put(visible)
             error = sample.error("BigBird", seq.attend(q, blocks=blocks), size, visible)
-            rows.append(row(f"{OURS}, BigBird", lambda: seq.attend(q, blocks=blocks), error)._replace(note=""))
+            microseconds = back_to_back_microseconds(lambda: seq.attend(q, blocks=blocks), device.wait)
+            rows.append(Row(name, f"{OURS}, BigBird", microseconds, error))
         threads = getattr(backend_of(engine), "threads", 1)
-    if with_peers and case.dtype == case.input_dtype and importlib.util.find_spec("torch"):
+    if with_peers and case.dtype == case.input_dtype:
         for method, backend in device.peers.items():
             forms = _pytorch_forms(device, backend, threads, q, k, v)
             timed = [row(method, call, sample.last_error(method, call()[0, :, -1].float().cpu())) for call in forms]
@@ -152,8 +174,6 @@ def _pytorch_forms(device: Cpu, backend: str, threads: int, *arrays: Any) -> lis
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    if device.name == "cuda" and not torch.cuda.is_available():
-        return []
     torch.set_num_threads(threads)
 
     def form(layout: Any) -> Callable[[], Any]:
@@ -168,20 +188,3 @@ def _pytorch_forms(device: Cpu, backend: str, threads: int, *arrays: Any) -> lis
         return call
 
     return [form(torch.preserve_format), form(torch.contiguous_format)]
-
-
-def _microseconds(call: Callable[[], Any], device: Cpu) -> float:
-    """The median over rounds of back-to-back calls. A call of more than half a second is timed once."""
-
-    def seconds(calls: int) -> float:
-        device.wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        device.wait()
-        return (time.perf_counter() - start) / calls
-
-    once = seconds(1)
-    return 1e6 * (
-        once if once > 0.5 else statistics.median(seconds(int(ROUND_SECONDS / once) + 1) for _ in range(ROUNDS))
-    )

@@ -2,8 +2,8 @@
 
 import typer
 
-from ..bench.cli import app as bench
 from .attend import attend
+from .bench import app as bench
 from .control import status, stop
 from .demo import demo
 from .doctor import doctor

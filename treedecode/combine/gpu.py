@@ -5,6 +5,7 @@ from cupy.cuda import runtime
 from ..kernels import abi
 from ..kernels.cuda.combine import MergeStates
 from ..kernels.cuda.launch import call_on_host
+from ..tracing import traced
 from .host import HostTree
 from .peers import PeerMailboxes
 
@@ -28,6 +29,7 @@ class GpuTree:
         self.peers = peers
         self.states_address = peers.states_address if peers else self._slot
 
+    @traced
     def finish_on_gpu(self, stream: int, rows: int, width: int, output: tuple[int, ...]) -> None:
         """On one node this only queues work, so a graph can hold it."""
         if self._one_node and self.peers:
@@ -46,6 +48,7 @@ class GpuTree:
             call_on_host(stream, *self._host.callback(rows, width))
         return self._result
 
+    @traced
     def merge_to_host(self, stream: int, rows: int, width: int) -> int:
         """Waits for the merged states, and returns their address in host memory."""
         if self.peers:

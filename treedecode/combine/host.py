@@ -11,6 +11,7 @@ from ..errors import Unavailable
 from ..kernels import abi
 from ..kernels.cpu import library
 from ..kernels.layout import divide_up
+from ..tracing import traced
 from .leaders import LeaderTree
 from .shared_memory import COUNTER_BYTES, share
 from .topology import Topology, timed_out
@@ -48,12 +49,14 @@ class HostTree:
     def sent_bytes(self) -> int:
         return self._leaders.sent_bytes if self._leaders else 0
 
+    @traced
     def combine(self, rows: int, width: int) -> None:
         self.seconds -= time.monotonic()
         self._raise_for(self._native.td_node_reduce(self._node, rows, width))
         self.seconds += time.monotonic()
         self.combine_nodes(rows, width)
 
+    @traced
     def combine_nodes(self, rows: int, width: int) -> None:
         """The part of `combine` that follows once the leader's slot holds its node's merged states."""
         self.seconds -= time.monotonic()

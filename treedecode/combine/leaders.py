@@ -5,6 +5,7 @@ from mpi4py import MPI
 
 from ..kernels import abi
 from ..kernels.cpu import library
+from ..tracing import traced
 from .topology import wait
 
 SLICED_FLOATS = 32 << 10
@@ -32,6 +33,7 @@ class LeaderTree:
         if comm.rank in members:
             self._partners = [members[members.index(comm.rank) ^ 1 << bit] for bit in range(core.bit_length() - 1)]
 
+    @traced
     def all_reduce(self, states: np.ndarray, address: int, rows: int, width: int) -> int:
         """Merges in place the first `rows` of `states`, which lie at `address`. Returns a COMBINE_ status."""
         mine, theirs = states[: rows * width], self._received[: rows * width]

@@ -22,6 +22,7 @@ from ..combine.topology import Topology
 from ..errors import CacheFull, Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
 from ..snapshot.transfer import Steps, Transfer
+from ..tracing import traced
 from .backend import Backend, Placed
 from .catalog import Catalog
 from .preconditions import check_capturable, check_kept, check_keys, check_not_torn, check_within, claims_for
@@ -54,7 +55,7 @@ def operation(
                 core.pulled.pop().push()
             core.backend.leave()
 
-    return guarded
+    return traced(guarded)
 
 
 class Core:

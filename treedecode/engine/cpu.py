@@ -24,6 +24,7 @@ from ..kernels.cpu import library
 from ..kernels.layout import Layout
 from ..settings import Settings
 from ..sizes import format_size
+from ..tracing import traced
 from . import resources
 from .backend import Backend, Placed, finish_on_host, like_queries, store_fields, work_fields
 from .striping import FoldTo, StripedStep
@@ -85,6 +86,7 @@ class CpuBackend(Backend):
         states, tokens = self._merged_states(placed, options, signature, tree)
         return finish_on_host(layout, states, q, tokens, q_heads, options, self.threads)
 
+    @traced
     def attend(self, placed: list[Placed], options: Options, signature: int, states: int, stripes: int = 0) -> int:
         """Returns the number of query tokens."""
         (first, shard, _, _), (works, tokens) = placed[0], work_fields(placed, _describe)

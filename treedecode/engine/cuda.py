@@ -26,6 +26,7 @@ from ..kernels.cuda.weights import WeightsKernel
 from ..kernels.layout import Layout
 from ..settings import Settings
 from ..sizes import format_size
+from ..tracing import traced
 from . import resources
 from .backend import Backend, Placed, finish_on_host, store_fields, work_fields
 from .cuda_folds import CudaStripedStep, Folds, HeadGroupTree
@@ -236,6 +237,7 @@ class CudaBackend(Backend):
             self.attend(placed, options, signature, 0, output)
         return self._like_queries(q, out, lse)
 
+    @traced
     def attend(
         self,
         placed: list[Placed],

@@ -7,6 +7,7 @@ import numpy as np
 from ..combine.shared_memory import COUNTER_BYTES, share
 from ..combine.topology import Topology, timed_out, wait
 from ..kernels.cpu import library
+from ..tracing import traced
 from . import protocol
 from .protocol import Frame
 
@@ -26,6 +27,7 @@ class Relay:
         self._count = 0
         self._leaders = topology.leaders if topology.nodes > 1 else None
 
+    @traced
     def send(self, frame: Frame) -> None:
         """Rank 0 only."""
         self._await_readers()

@@ -1,0 +1,147 @@
+"""The benchmarks of one device."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ... import checks
+from ...bench.cases import CASES, PREFILL_CASES, VARIANT_CASES
+from ...bench.results import Row
+from ...errors import InvalidRequest
+from ...sizes import format_size, parse_size
+from .. import flags
+from ..output import check_writable
+from ..ranks import on_ranks
+from .common import Output, Peers, Ranks, check_alone, check_installed, check_multiple, collect, cores, probe, report
+
+MODEL_METHODS = ("engine", "dynamic", "client", "static")
+
+
+def kernel(
+    cases: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Of {', '.join(CASES | VARIANT_CASES)}.", show_default="all; gqa-128k on CPUs"),
+    ] = None,
+    output: Output = Path("kernel.tsv"),
+    device: flags.Device = "auto",
+    kernel: flags.Kernel = "auto",
+    ranks: Ranks = None,
+    peers: Peers = True,
+) -> None:
+    """Time attention on one GPU, or on the cores of one or more CPU ranks."""
+    names = [checks.choice("a case", name, CASES | VARIANT_CASES) for name in cases or []]
+    check_writable(output)
+    with on_ranks(ranks) as comm:
+        device, hardware = probe(device, kernel)
+        if device == "cpu" and VARIANT_CASES.keys() & names:
+            raise InvalidRequest(f"these cases are for GPUs: {', '.join(VARIANT_CASES)}")
+        if device != "cpu" and comm.size > 1:
+            raise InvalidRequest("on GPUs this times one rank: use `bench combine` for several, or --device cpu")
+        names = names or (["gqa-128k"] if device == "cpu" else [*CASES, *VARIANT_CASES])
+        setting = f"{hardware}; kernel {kernel}"
+        rows = collect(_kernel_rows(names, device, kernel, peers), setting, output)
+        if comm.rank == 0:  # the others have no rows
+            report(rows, setting, output)
+
+
+def _kernel_rows(names: list[str], device: str, kernel: str, peers: bool) -> Iterator[Row]:
+    if device == "cpu":
+        from ...bench.cpu_kernel import measure
+    else:
+        from ...bench import gpu_variants
+        from ...bench.gpu_kernel import measure
+    for name in names:
+        if case := CASES.get(name):
+            yield from (row._replace(**case.needs) for row in measure(name, case, kernel, peers))
+        else:
+            yield from gpu_variants.measure(name, VARIANT_CASES[name], kernel)
+
+
+def prefill(
+    cases: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(PREFILL_CASES)}.", show_default="all; 8k on CPUs")
+    ] = None,
+    output: Output = Path("prefill.tsv"),
+    device: flags.Device = "auto",
+    kernel: flags.Kernel = "auto",
+    peers: Peers = True,
+) -> None:
+    """Time causal prefill on one GPU or one CPU rank."""
+    from ...bench.prefill import measure
+
+    names = [checks.choice("a case", name, PREFILL_CASES) for name in cases or []]
+    check_writable(output)
+    check_alone()
+    device, hardware = probe(device, kernel)
+    names, setting = names or (["8k"] if device == "cpu" else [*PREFILL_CASES]), f"{hardware}; kernel {kernel}"
+    report(collect(measure(names, device, kernel, peers), setting, output), setting, output)
+
+
+def ladder(
+    output: Output = Path("ladder.tsv"),
+    tokens: Annotated[int, typer.Option(min=4096, help="A multiple of 4096.")] = 1 << 17,
+    device: flags.Device = "auto",
+) -> None:
+    """Time one step as sequential C, with vector instructions, threads and ranks, and as unfused and fused CUDA."""
+    from ...bench.ladder import measure
+
+    check_multiple(tokens, 4096)
+    check_writable(output)
+    check_alone()
+    device, setting = probe(device)
+    if device != "cpu":
+        check_installed("torch", "transformers")
+    report(collect(measure(tokens, cores(), device), setting, output), setting, output)
+
+
+def fusion(
+    output: Output = Path("fusion.tsv"),
+    memory: Annotated[
+        str | None, typer.Option(help="What a prefill has to fit, as 16GiB.", show_default="a fifth of what is free")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="A series ends at the first call that takes longer.")] = 5,
+    device: flags.Device = "auto",
+) -> None:
+    """Time fused against unfused prefill and weights, and find the longest sequence and largest batch that fit."""
+    check_writable(output)
+    check_alone()
+    check_installed("torch", "transformers")
+    from ...bench.fusion import Device, measure
+
+    device, hardware = probe(device)
+    most = Device(device).free_bytes() // 5  # the doubling that no longer fits takes up to four times as much
+    size = most if memory is None else parse_size("--memory", memory)
+    if size > most:
+        raise InvalidRequest(f"--memory can be {format_size(most)} at most here: the search goes well beyond it")
+    setting = f"{hardware}; within {format_size(size)}"
+    report(collect(measure(Device(device), size, seconds), setting, output), setting, output)
+
+
+def model(
+    output: Output = Path("model.tsv"),
+    tokens: Annotated[list[int], typer.Option(min=1, help="Cached tokens. May be repeated.")] = [  # noqa: B006
+        1 << 15,
+        1 << 17,
+        1 << 18,
+    ],
+    method: Annotated[
+        list[str] | None, typer.Option(help=f"Of {', '.join(MODEL_METHODS)}. May be repeated.", show_default="all")
+    ] = None,
+    prefill: Annotated[bool, typer.Option(help="Else the cache is filled with random numbers.")] = True,
+    cache_dtype: Annotated[str, typer.Option(help="For treedecode's cache.")] = "bfloat16",
+    tiny: Annotated[bool, typer.Option(help="A model of two small layers, to try this out.")] = False,
+    device: flags.Device = "auto",
+) -> None:
+    """Time a model of Llama-3.1-8B's shape, with random weights, beside stock transformers."""
+    methods = [checks.choice("--method", name, MODEL_METHODS) for name in method or MODEL_METHODS]
+    check_writable(output)
+    check_alone()
+    check_installed("transformers", "transformers")
+    from ...bench.model import measure
+
+    device, hardware = probe(device)
+    setting = f"{hardware}; {'tiny' if tiny else '8B'}; {cache_dtype}"
+    rows = collect(measure(sorted(tokens), methods, prefill, cache_dtype, tiny, device), setting, output)
+    report(sorted(rows, key=lambda row: row.case), setting, output)
