@@ -127,8 +127,8 @@ class CpuBackend(Backend):
         q, layout = placed[0].q, placed[1].layout
         found, by_row = np.zeros((*q.shape[:2], stop - start), np.float32), np.ascontiguousarray(lse.to_host())
         step, (work,) = self.step_fields(placed[1], q.shape[1], options), work_fields([placed], _describe)[0]
-        sight = self.sight_fields(options.sight)
-        kernels.weights(layout, step, work, sight, (found.ctypes.data, by_row.ctypes.data, start, stop), self.threads)
+        sight, target = self.sight_fields(options.sight), (found.ctypes.data, by_row.ctypes.data, start, stop)
+        kernels.weights(layout, step, work, sight, target, self.instruction_set, self.threads)
         return found
 
     def describe_option(self, array: Any) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from ...errors import Unavailable
 
 SIGNATURES = {
     "td_best_instruction_set": [],
-    "td_weights": [c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int],
+    "td_weights": [c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_int],
     "td_attend": [c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_int, c_int, c_void_p],
     "td_fold": [c_void_p, c_int],
     "td_store": [c_void_p, c_void_p, c_void_p, c_int],

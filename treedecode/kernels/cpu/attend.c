@@ -15,8 +15,6 @@
 #define MIN_JOB_TILES 32
 #define RUN_TILES 512  // sums start afresh this often, which bounds their rounding error at any length
 
-enum { PORTABLE, AVX2, AVX512 };
-
 int td_best_instruction_set(void) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
@@ -24,14 +22,6 @@ int td_best_instruction_set(void) {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return AVX2;
 #endif
   return PORTABLE;
-}
-
-static AttendTiles* loop_for(int instruction_set, int prefill) {
-#ifdef __x86_64__
-  if (instruction_set == AVX512) return prefill ? td_prefill_avx512 : td_decode_avx512;
-  if (instruction_set == AVX2) return prefill ? td_prefill_avx2 : td_decode_avx2;
-#endif
-  return prefill ? td_prefill_portable : td_decode_portable;
 }
 
 typedef struct {
@@ -79,7 +69,8 @@ static long long plan_units(const Step* step, const Layout* layout, const Work* 
 // `workspace` begins with room for the states of one run.
 static void run_job(const Task* task, int first, int stop, int instruction_set, float* workspace, long run_floats,
                     float* states) {
-  AttendTiles* attend_tiles = loop_for(instruction_set, task->rows > DECODE_ROWS);
+  AttendTiles* attend_tiles = task->rows > DECODE_ROWS ? FOR_INSTRUCTION_SET(instruction_set, td_prefill)
+                                                       : FOR_INSTRUCTION_SET(instruction_set, td_decode);
   int width = state_width(task->layout), run_tiles = RUN_TILES * task->page_step;
   float* run = states;
   do {

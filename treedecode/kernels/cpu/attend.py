@@ -41,10 +41,11 @@ def weights(
     work: tuple[int, ...],
     sight: tuple[int, ...],
     target: tuple[int, ...],
+    instruction_set: str,
     threads: int,
 ) -> None:
     packed = WORK.pack(*work), SIGHT.pack(*sight), WEIGHTS.pack(*target)
-    library().td_weights(STEP.pack(*step), layout.packed, *packed, threads)
+    library().td_weights(STEP.pack(*step), layout.packed, *packed, INSTRUCTION_SETS.index(instruction_set), threads)
 
 
 def store(layout: Layout, step: tuple[Any, ...], work: tuple[int, ...], threads: int) -> None:

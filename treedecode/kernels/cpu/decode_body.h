@@ -106,18 +106,25 @@ INLINE void shape_tile(const Task* task, const Running* running, int position, i
   }
 }
 
+INLINE int bytes_of(int dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT16 || dtype == BFLOAT16 ? 2 : 1; }
+
+// A tile's scores, scaled and with every variant applied.
+INLINE void shaped_scores(const Task* task, const char* tile, int position, int seen, const char** next, int dtype,
+                          const Running* running, Floats* vectors) {
+  score_tile(tile, running->queries, task->layout->key_dim, dtype, bytes_of(dtype), next, vectors);
+  if (bytes_of(dtype) == 1) apply_scales((float*)vectors, (const float*)(tile + task->layout->scales_offset), dtype);
+  shape_tile(task, running, position, seen, vectors);
+}
+
 INLINE void attend_tile(const Task* task, const char* tile, int position, int seen, const char* next, int dtype,
                         Running* running) {
   const Layout* layout = task->layout;
   const float* scales = (const float*)(tile + layout->scales_offset);
-  const int item_bytes = dtype == FLOAT32 ? 4 : dtype == FLOAT16 || dtype == BFLOAT16 ? 2 : 1;
-  const int dims = layout->value_dim, stride = layout->value_stride;
+  const int item_bytes = bytes_of(dtype), dims = layout->value_dim, stride = layout->value_stride;
   Floats vectors[SCORE_VECTORS];
   float* scores = (float*)vectors;
 
-  score_tile(tile, running->queries, layout->key_dim, dtype, item_bytes, &next, vectors);
-  if (item_bytes == 1) apply_scales(scores, scales, dtype);
-  shape_tile(task, running, position, seen, vectors);
+  shaped_scores(task, tile, position, seen, &next, dtype, running, vectors);
   soften(vectors, running, dims);
   if (item_bytes == 1) apply_scales(scores, scales + 1, dtype);
 

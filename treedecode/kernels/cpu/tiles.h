@@ -50,3 +50,14 @@ typedef void AttendTiles(const Task* task, int first, int stop, float* workspace
 
 AttendTiles td_decode_portable, td_decode_avx2, td_decode_avx512;
 AttendTiles td_prefill_portable, td_prefill_avx2, td_prefill_avx512;
+
+// Writes the weights of the task's rows for the keys of tiles [first, stop) that `target` has room for.
+typedef void WeighTiles(const Task* task, int first, int stop, const Weights* target);
+WeighTiles td_weigh_portable, td_weigh_avx2, td_weigh_avx512;
+
+enum { PORTABLE, AVX2, AVX512 };
+#ifdef __x86_64__
+#define FOR_INSTRUCTION_SET(set, name) (set == AVX512 ? name##_avx512 : set == AVX2 ? name##_avx2 : name##_portable)
+#else
+#define FOR_INSTRUCTION_SET(set, name) name##_portable
+#endif

@@ -42,4 +42,5 @@ INLINE Floats sum_each(const Floats* x) {
 
 #include "decode_body.h"
 #include "prefill_body.h"
+#include "weights_body.h"
 #endif

@@ -32,3 +32,4 @@ INLINE Floats sum_each(const Floats* x) {
 
 #include "decode_body.h"
 #include "prefill_body.h"
+#include "weights_body.h"
