@@ -4,5 +4,7 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare dev transformers
 cd "$checkout"
+# The tests run more ranks than there are cores, which idle threads must not hold on to.
+export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-passive} OPENBLAS_NUM_THREADS=${OPENBLAS_NUM_THREADS:-1}
 # tests/test_under_mpirun.py starts those marked `mpi`.
 exec pytest -m "not mpi" "$@"

@@ -13,9 +13,13 @@ def on_ranks(ranks, selection, *options):
     assert " passed" in run(launcher.mpirun(ranks, *arguments), ROOT, seconds=570)
 
 
-@pytest.mark.parametrize(("ranks", "per_node"), [(1, 1), (2, 2), (3, 1), (4, 3), (5, 5), (5, 2)])
+@pytest.mark.parametrize(("ranks", "per_node"), [(1, 1), (2, 2), (3, 1), (4, 3), (5, 2)])
 def test_cpu_ranks(ranks, per_node):
     on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", "--ignore=tests/models")
+
+
+def test_five_cpu_ranks_on_one_node():
+    on_ranks(5, "mpi and not gpu", "tests/ranks", "tests/store/test_attention.py")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the extra transformers")

@@ -145,7 +145,8 @@ def test_killing_a_rank_at_random_moments(tmp_path, rng):
                 assert generation - completed[-1] in (0, 1)  # its reply may have been all that was missing
                 completed.append(int(generation))
     assert completed[-1]
-    assert set(Path("/dev/shm").glob("treedecode-*")) <= shared_memory
+    # Another job on this machine has such a file for a moment as it starts.
+    eventually(lambda: set(Path("/dev/shm").glob("treedecode-*")) <= shared_memory)
 
 
 def test_a_stale_endpoint_file_is_recognised(tmp_path):
