@@ -4,6 +4,7 @@ import signal
 
 import numpy as np
 import pytest
+from processes import descendants, has_ended
 from support import assert_exact, contents, eventually, filled, grow, refused, service, step_for, tokens_for, used_bytes
 
 import treedecode
@@ -11,6 +12,13 @@ import treedecode
 
 def everything(store):
     return {name: contents(store.open(name)) for name in store.names()}
+
+
+def kill(job):
+    """Its ranks outlive the launcher for a moment, and hold the checkpoint's lock meanwhile."""
+    processes = descendants(job.pid)
+    job.kill()
+    eventually(lambda: all(map(has_ended, processes)))
 
 
 def part_sizes(state):
@@ -61,7 +69,7 @@ def test_a_signal_writes_only_what_changed(tmp_path, start, state, rng):
         assert 0 < sum(new) < sum(first.values()) / 100
         expected = everything(client)
         grow(seq, rng, 1)
-        job.kill()
+        kill(job)
     with start(3, restore=True) as store:
         assert everything(store) == expected
     assert part_sizes(state).keys() >= first.keys()
@@ -72,7 +80,7 @@ def test_periodic_checkpoints(tmp_path, start, state, rng):
     with service(tmp_path, 2, *flags) as (job, endpoint), treedecode.connect(endpoint) as client:
         expected = contents(filled(client, rng, 0, name="a"))
         eventually((state / "@checkpoint" / "treedecode-manifest.json").exists)
-        job.kill()
+        kill(job)
     with start(restore=True) as store:
         assert everything(store) == {"a": expected}
 
