@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter
 
 from . import results
+from .cases import PREFILL_CASES
 from .results import OURS, Row
 
 OUR_COLOUR = "#d55e00"
@@ -21,7 +22,7 @@ MEANINGS = {"microseconds": "time", "peak_bytes": "peak memory", "sent_bytes": "
 
 def draw(directory: Path) -> Iterator[Path]:
     """Each figure whose tables are there."""
-    for name, (paint, *tables) in FIGURES.items():
+    for name, (paint, tables) in FIGURES.items():
         paths = [directory / f"{table}.tsv" for table in tables]
         if all(path.exists() for path in paths):
             loaded, figure = [results.load(path) for path in paths], Figure(layout="constrained")
@@ -151,7 +152,8 @@ def _roofline(figure: Figure, rows: list[Row]) -> None:
         if row.flops and row.read_bytes
     ]
     for index, (row, intensity, speed) in enumerate(point for point in points if point[0].method == OURS):
-        panel.loglog(intensity, speed, (MARKERS + "o")[index % 7], color=COLOURS[index % 6], label=row.case, zorder=3)
+        label = f"{'prefill' if row.case in PREFILL_CASES else 'decode'} {row.case}"
+        panel.loglog(intensity, speed, (MARKERS + "o")[index % 7], color=COLOURS[index % 6], label=label, zorder=3)
     bandwidth = max((speed / intensity for row, intensity, speed in points if row.method == "plain read"), default=0)
     peak = max((speed for row, _, speed in points if row.method == "matrix product"), default=0)
     if bandwidth and peak:
@@ -165,12 +167,12 @@ def _roofline(figure: Figure, rows: list[Row]) -> None:
     panel.grid(alpha=0.3)
 
 
-FIGURES: dict[str, tuple[Callable[[Figure, list[Row]], None], str] | tuple[Any, str, str]] = {
-    **{table: (_bars, table) for table in ("kernel", "prefill", "combine", "model")},
-    "ladder": (_ladder, "ladder"),
-    "fusion": (_fusion, "fusion"),
-    "roofline": (_roofline, "kernel", "prefill"),
-    "scaling": (_scaling, "scaling"),
-    "paper": (_paper, "paper"),
-    "phases": (_phases, "phases"),
+FIGURES: dict[str, tuple[Callable[[Figure, list[Row]], None], list[str]]] = {
+    **{table: (_bars, [table]) for table in ("kernel", "prefill", "combine", "model")},
+    "ladder": (_ladder, ["ladder"]),
+    "fusion": (_fusion, ["fusion"]),
+    "roofline": (_roofline, ["kernel", "prefill"]),
+    "scaling": (_scaling, ["scaling"]),
+    "paper": (_paper, ["paper"]),
+    "phases": (_phases, ["phases"]),
 }
