@@ -66,6 +66,13 @@ def test_fusion(tables):
     assert methods(rows, case="weights")[:2] == ["treedecode", "unfused"]
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("ncu"), reason="no Nsight Compute")
+def test_traffic(tmp_path):
+    (row,) = bench(tmp_path, "traffic", "gqa-4k")
+    assert int(row["note"].split()[1]) >= 2 * 4096 * 8 * 128 * 2
+
+
 def assert_has_every_baseline(rows):
     found = {row["method"] for row in rows if row["case"] == "whole step" and float(row["error"]) < 1e-2}
     assert found > RINGS

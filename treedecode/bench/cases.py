@@ -80,6 +80,7 @@ PREFILL_CASES = {
     "d256-8k": Case((8 * K,), 16, 8, 256, q_tokens=8 * K),
     "int8-8k": Case((8 * K,), dtype="int8", q_tokens=8 * K),
 }
+TRAFFIC_CASES = {name: case for name, case in (CASES | PREFILL_CASES).items() if len(case.lengths) == 1}
 
 
 def checked_error(method: str, result: Any, expected: np.ndarray, dtype: str, slack: int = 1) -> float:

@@ -67,7 +67,8 @@ def expected_output(case: Case, q: cupy.ndarray, k: cupy.ndarray, v: cupy.ndarra
 
 
 def _time_ours(name: str, case: Case, kernel: str, q: cupy.ndarray, k: cupy.ndarray, v: cupy.ndarray) -> list[Row]:
-    with Engine(device="cuda", kernel=kernel, cache_size=int(1.1 * case.copies * case.cache_bytes)) as engine:
+    size = int(1.1 * case.copies * case.cache_bytes)
+    with Engine(device=f"cuda:{q.device.id}", kernel=kernel, cache_size=size) as engine:
         caches = [[engine.create(**case.geometry) for _ in case.lengths] for _ in range(case.copies)]
         for seqs in caches:
             for seq, span in zip(seqs, spans(case), strict=True):

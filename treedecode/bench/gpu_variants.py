@@ -20,7 +20,8 @@ def measure(name: str, case: Case, kernel: str) -> list[Row]:
     rng = cupy.random.default_rng(0)
     q = random_on_gpu(rng, case, 1, case.q_heads)
     k, v = (random_on_gpu(rng, case, case.lengths[0], case.kv_heads) for _ in "kv")
-    with Engine(device="cuda", kernel=kernel, cache_size=int(1.2 * case.copies * case.cache_bytes)) as engine:
+    size = int(1.2 * case.copies * case.cache_bytes)
+    with Engine(device=f"cuda:{q.device.id}", kernel=kernel, cache_size=size) as engine:
         timings = {"variants": _score_variants, "window": _window, "latent": _latent}[name.partition("-")[0]]
         rows = [Row(name, *timing) for timing in timings(engine, case, q, k, v)]
     cupy.get_default_memory_pool().free_all_blocks()

@@ -51,11 +51,13 @@ class Cpu:
 
 
 class Gpu(Cpu):
-    product_size = 8192
-    name, peers = "cuda", {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
+    """The current one."""
+
+    product_size, peers = 8192, {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
 
     def __init__(self) -> None:
         self._cupy = importlib.import_module("cupy")
+        self.name = f"cuda:{self._cupy.cuda.Device().id}"
 
     def adapt(self, case: Case) -> Case:
         return case

@@ -4,6 +4,8 @@ import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
+from .traffic import why_no_profiler
+
 MODEL_GPU_BYTES = 75 << 30  # for the weights and 256K tokens of stock transformers' cache
 
 
@@ -21,6 +23,7 @@ def runs(device: str, cores: int, directory: Path, quick: bool) -> list[Run]:
         "prefill": ("1k 8k" if device == "cpu" else "", "1k"),
         "ladder": ("", "--tokens=4096"),
         "fusion": ("", "--memory=128MiB --seconds=0.02"),
+        "traffic": ("", "gqa-4k"),
         "combine": (ranks, f"{ranks} --tokens=512 --repeats=10"),
         "scaling": (f"--ranks={max(cores, 2)}", "--ranks=2 --tokens=1024 --repeats=5"),
         "paper": ("", "--tokens=80000"),
@@ -35,6 +38,7 @@ def runs(device: str, cores: int, directory: Path, quick: bool) -> list[Run]:
     reasons = {
         "ladder": None if device == "cpu" else _lacking("torch"),
         "fusion": _lacking("torch"),
+        "traffic": why_no_profiler(device),
         "model": _lacking("transformers") or too_small,
     }
     further = {"scaling": [], "storage": [f"--device={device}", f"--directory={directory}"]}

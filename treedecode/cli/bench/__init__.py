@@ -5,7 +5,7 @@ from collections.abc import Callable
 import typer
 
 from ..output import reporting_errors
-from .device import fusion, kernel, ladder, model, prefill
+from .device import fusion, kernel, ladder, model, prefill, traffic
 from .everything import draw, run_all
 from .serving import phases, service, soak, storage
 from .sharding import combine, paper, placement, scaling
@@ -14,7 +14,7 @@ app = typer.Typer(help="Measure treedecode beside its peers. Results are checked
 app.command("all")(reporting_errors(run_all))
 app.command("report")(reporting_errors(draw))
 BENCHMARKS: list[Callable[..., None]] = [
-    *(kernel, prefill, ladder, fusion, model),
+    *(kernel, prefill, ladder, fusion, traffic, model),
     *(combine, scaling, paper, placement),
     *(service, phases, storage, soak),
 ]

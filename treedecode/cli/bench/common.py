@@ -40,7 +40,7 @@ def check_multiple(tokens: int, unit: int) -> None:
 
 
 def probe(device: str, kernel: str = "auto") -> tuple[str, str]:
-    """The device that an engine takes, and a description of the ranks."""
+    """The device that an engine takes, which it leaves current, and a description of the ranks."""
     with Engine(device=device, kernel=kernel, cache_size=BLOCK_BYTES) as engine:
         return engine.device, described(engine.stats())
 

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from ... import checks
-from ...bench.cases import CASES, PREFILL_CASES, VARIANT_CASES
+from ...bench.cases import CASES, PREFILL_CASES, TRAFFIC_CASES, VARIANT_CASES
 from ...bench.results import Row
-from ...errors import InvalidRequest
+from ...errors import InvalidRequest, Unavailable
 from ...sizes import format_size, parse_size
 from .. import flags
 from ..output import check_writable
@@ -17,6 +17,7 @@ from ..ranks import on_ranks
 from .common import Output, Peers, Ranks, check_alone, check_installed, check_multiple, collect, cores, probe, report
 
 MODEL_METHODS = ("engine", "dynamic", "client", "static")
+USUAL_TRAFFIC_CASES = ("gqa-4k", "gqa-128k", "int8-128k", "8k")
 
 
 def kernel(
@@ -117,6 +118,27 @@ def fusion(
         raise InvalidRequest(f"--memory can be {format_size(most)} at most here: the search goes well beyond it")
     setting = f"{hardware}; within {format_size(size)}"
     report(collect(measure(Device(device), size, seconds), setting, output), setting, output)
+
+
+def traffic(
+    cases: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Of {', '.join(TRAFFIC_CASES)}.", show_default=" ".join(USUAL_TRAFFIC_CASES)),
+    ] = None,
+    output: Output = Path("traffic.tsv"),
+    device: flags.Device = "auto",
+) -> None:
+    """Count the bytes that decode and prefill move through a GPU's memory, with Nsight Compute."""
+    from ...bench.traffic import measure, why_no_profiler
+
+    names = [checks.choice("a case", name, TRAFFIC_CASES) for name in cases or USUAL_TRAFFIC_CASES]
+    check_writable(output)
+    check_alone()
+    device, hardware = probe(device)
+    if reason := why_no_profiler(device):
+        raise Unavailable(f"cannot count memory traffic: {reason}")
+    setting = f"{hardware}; under Nsight Compute"
+    report(collect(measure(names, device), setting, output), setting, output)
 
 
 def model(

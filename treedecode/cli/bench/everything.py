@@ -22,7 +22,9 @@ def run_all(
 ) -> None:
     """Run every benchmark that this machine can, each in a process of its own."""
     check_alone()
-    device, failed = probe(device)[0], []
+    if probe(device)[0] == "cpu":  # a GPU stays unnumbered, or all ranks would share the first
+        device = "cpu"
+    failed = []
     _make_empty(directory)
     for command, arguments, why_not in suite.runs(device, cores(), directory, quick):
         if why_not:

@@ -7,12 +7,7 @@ import typer
 
 from .. import flags
 from ..output import check_writable, out
-from .common import (
-    Output,
-    check_alone,
-    described,
-    report,
-)
+from .common import Output, check_alone, described, report
 
 
 def service(
