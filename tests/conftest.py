@@ -19,9 +19,15 @@ COMMON_FLAGS = {"cache_size": "256MiB", "rank_timeout": 120}
 def pytest_addoption(parser):
     parser.addoption("--ranks-per-node", type=int, help="under mpirun: emulate nodes of this size")
     parser.addoption("--combine", default="auto", help="under mpirun: how GPU ranks merge")
+    parser.addoption("--share", default="0/1", help="I/N: of the tests that every store takes, each Nth from the Ith")
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)  # after -m has chosen
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("--share").split("/"))
+    shared = [item for item in items if "shared_store" in item.fixturenames]
+    left_out = set(shared) - set(shared[first::step])
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))

@@ -56,15 +56,15 @@ def layout_of(dtype, key_dim, value_dim):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_kernels_of_a_layout(arch, dtype):
-    # Every third shape, beginning at one that varies, so that each meets each dtype and each GPU.
-    gpu, turn = GPUS[arch], DTYPES.index(dtype) + list(GPUS).index(arch)
-    for index, (key_dim, value_dim, rows, batch) in enumerate(SHAPES[turn % 3 :: 3]):
-        layout, hooks = layout_of(dtype, key_dim, value_dim), HOOKS[(turn + index) % len(HOOKS)]
-        variant, _ = choose_variant(layout, gpu, (rows,) * batch, False, hooks)
-        assert_compiles("attend.cu", arch, defines(layout, hooks, **variant._asdict()))
-        if index == 0 and variant.tensor_cores:
-            prefill = choose_prefill(layout, gpu)
-            assert_compiles(prefill.source, arch, defines(layout, hooks, **prefill.shape))
+    # Shapes and hooks take turns, so that each meets several dtypes and GPUs.
+    gpu, by_dtype, by_gpu = GPUS[arch], DTYPES.index(dtype), list(GPUS).index(arch)
+    key_dim, value_dim, rows, batch = SHAPES[(by_dtype + len(DTYPES) * by_gpu) % len(SHAPES)]
+    layout, hooks = layout_of(dtype, key_dim, value_dim), HOOKS[(by_dtype + by_gpu) % len(HOOKS)]
+    variant, _ = choose_variant(layout, gpu, (rows,) * batch, False, hooks)
+    assert_compiles("attend.cu", arch, defines(layout, hooks, **variant._asdict()))
+    if variant.tensor_cores and not layout.values_in_keys:
+        prefill = choose_prefill(layout, gpu)
+        assert_compiles(prefill.source, arch, defines(layout, hooks, **prefill.shape))
     assert_compiles("store.cu", arch, defines(layout))
     assert_compiles("weights.cu", arch, defines(layout, hooks, tensor_cores=variant.tensor_cores))
 

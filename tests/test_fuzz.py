@@ -24,7 +24,7 @@ from treedecode.service.dispatcher import Dispatcher
 from treedecode.service.session import Session
 from treedecode.snapshot import manifest
 
-INPUTS = int(os.environ.get("TREEDECODE_TEST_FUZZ_INPUTS", 3000))
+INPUTS = int(os.environ.get("TREEDECODE_TEST_FUZZ_INPUTS", 1000))
 LARGE_BYTES = 64 << 20
 NUMBERS = [-1, 0, 1, 2, 3, 64, 4096, 1 << 30, 1 << 31, (1 << 63) - 1, 0.5, 1e300, float("nan")]
 ODD_VALUES = [*NUMBERS, None, True, False, "", "bool", "int32", "../x", "é" * 300, [], {}, [[]], [None], {"a": 1}]

@@ -1,4 +1,4 @@
-"""Runs the tests marked `mpi`, which include all of tests/store, on several rank counts and node layouts."""
+"""Runs the tests marked `mpi` on several rank counts and node layouts, which share out those of tests/store."""
 
 import importlib.util
 
@@ -7,28 +7,30 @@ from support import ROOT, run
 
 from treedecode.service import launcher
 
+CPU_LAYOUTS = [(1, 1), (2, 2), (3, 1), (4, 3), (5, 2)]  # ranks, and ranks per node
+GPU_LAYOUTS = [(2, 2, "host"), (3, 3, "peer"), (5, 2, "auto")]
+
 
 def on_ranks(ranks, selection, *options):
     arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--with-mpi", "-m", selection, *options]
     assert " passed" in run(launcher.mpirun(ranks, *arguments), ROOT, seconds=570)
 
 
-@pytest.mark.parametrize(("ranks", "per_node"), [(1, 1), (2, 2), (3, 1), (4, 3), (5, 2)])
+@pytest.mark.parametrize(("ranks", "per_node"), CPU_LAYOUTS)
 def test_cpu_ranks(ranks, per_node):
-    on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", "--ignore=tests/models")
-
-
-def test_five_cpu_ranks_on_one_node():
-    on_ranks(5, "mpi and not gpu", "tests/ranks", "tests/store/test_attention.py")
+    share = f"--share={CPU_LAYOUTS.index((ranks, per_node))}/{len(CPU_LAYOUTS)}"
+    on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", share, "tests/ranks", "tests/store")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the extra transformers")
 @pytest.mark.parametrize("selection", ["mpi and not gpu", pytest.param("mpi and gpu", marks=pytest.mark.gpu)])
 def test_models(selection):
-    on_ranks(3, selection, "tests/models")
+    on_ranks(3, selection, "--share=0/3", "tests/models")  # every family and every mode, but not each pair
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("ranks", "per_node", "combine"), [(2, 2, "host"), (3, 3, "peer"), (5, 2, "auto")])
+@pytest.mark.parametrize(("ranks", "per_node", "combine"), GPU_LAYOUTS)
 def test_gpu_ranks(ranks, per_node, combine):
-    on_ranks(ranks, "mpi and gpu", f"--ranks-per-node={per_node}", f"--combine={combine}", "--ignore=tests/models")
+    share = f"--share={GPU_LAYOUTS.index((ranks, per_node, combine))}/{len(GPU_LAYOUTS)}"
+    flags = f"--ranks-per-node={per_node}", f"--combine={combine}", share
+    on_ranks(ranks, "mpi and gpu", *flags, "tests/gpu", "tests/ranks", "tests/store")

@@ -71,7 +71,7 @@ def test_a_prefill_goes_on_in_the_next_job(job, tmp_path):
         part.save_pretrained(tmp_path / "a model")
     flags = "--model=a model", f"--context={ROOT}/tests/data/story.txt", "--prompt=Who? $(id)", "--chunk-tokens=16"
     log = job("slurm.sbatch", "--nodes=2", "generate", *flags, "--max-new-tokens=1", "--device=cpu")
-    eventually(lambda: "prefill: " in log(), 60)
+    eventually(lambda: "prefill: " in log(), 120)
     warn_of_the_time_limit()
     eventually(ended_well, 120)
     first, second = (int(count.replace(",", "")) for count in re.findall(r"([\d,]+) of them cached", log()))

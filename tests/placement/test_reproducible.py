@@ -21,21 +21,23 @@ LAYOUTS = [
 ]
 
 
-def results(store):
-    return exercise(store, reproducible=True) + exercise(store, 700, reproducible=True, dtype="float32", head_dim=24)
+def results(store, check):
+    keywords = {"check": check, "reproducible": True}
+    return exercise(store, **keywords) + exercise(store, 700, dtype="float32", head_dim=24, **keywords)
 
 
 @functools.cache
 def alone(device):
     with treedecode.Engine(device=device, cache_size="64MiB", threads=3 if device == "cpu" else None) as engine:
-        return results(engine)
+        return results(engine, assert_exact)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("flags", LAYOUTS, ids=lambda flags: str(flags["ranks"]))
 def test_any_ranks_give_the_bits_of_one(device, flags):
     with treedecode.spawn(device=device, cache_size="64MiB", **flags) as store:
-        assert [found == expected for found, expected in zip(results(store), alone(device), strict=True)] == [True] * 44
+        everywhere = results(store, lambda *_, **__: None)  # those of one rank are checked against float64
+    assert [found == expected for found, expected in zip(everywhere, alone(device), strict=True)] == [True] * 44
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -3,13 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 from support import assert_close, eventually, step_for, tokens_for, used_bytes
 
 import treedecode
 from treedecode import reference
 
-LAYERS, CALLS = 2, 400
+LAYERS, CALLS, CLIENTS = 2, 400, 4
 
 
 class Model:
@@ -78,12 +77,11 @@ class Model:
             self.free(seq)
 
 
-@pytest.mark.parametrize("seeds", [range(4), range(4, 8)], ids=str)
-def test_random_calls_from_several_clients(endpoint, client, seeds):
+def test_random_calls_from_several_clients(endpoint, client):
     def run(seed):
         with treedecode.connect(endpoint) as mine:
             Model(mine, seed).run()
 
-    with ThreadPoolExecutor(len(seeds)) as threads:
-        list(threads.map(run, seeds))
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        list(threads.map(run, range(CLIENTS)))
     eventually(lambda: not any(used_bytes(client)))

@@ -1,6 +1,7 @@
 """`treedecode generate`: its flags, its files and its store. answering.py has the part that needs torch."""
 
 import contextlib
+import gc
 import importlib.util
 import logging
 import os
@@ -67,13 +68,25 @@ def generate(
             os.environ.update(SHARING_CORES | dict(os.environ))  # before torch starts its threads
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise Unavailable("generate needs torch and transformers: pip install 'treedecode[transformers]'")
-        from .answering import Job
+        with _without_collections():
+            from .answering import Job
 
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         with _on_every_rank():
             job = Job(model, document, prompt, max_new_tokens, sampling, verify)
             job.load(dtype, model_device or device)
         job.run(open_store(), name=name, cache_dtype=cache_dtype, chunk_tokens=chunk_tokens)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Looking for garbage among torch's and transformers' objects would take a quarter of the time to start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextlib.contextmanager
