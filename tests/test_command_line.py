@@ -7,6 +7,8 @@ from support import CAPTURES, DEVICES, assert_close, command_line, service
 import treedecode
 from treedecode import reference
 
+FIRST_AND_SLOW_CAPTURES = [CAPTURES[0], *(pytest.param(path, marks=pytest.mark.slow) for path in CAPTURES[1:])]
+
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_demo(device):
@@ -17,7 +19,7 @@ def test_demo(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("ranks", [1, 3, 4])
-@pytest.mark.parametrize("path", CAPTURES, ids=lambda path: path.stem[-7:])
+@pytest.mark.parametrize("path", FIRST_AND_SLOW_CAPTURES, ids=lambda path: path.stem[-7:])
 def test_attend_on_real_tensors(tmp_path, path, ranks, device):
     command_line(
         "attend", path, "-o", tmp_path / "out.npy", f"--ranks={ranks}", f"--device={device}", "--cache-size=1GB"

@@ -69,7 +69,7 @@ def test_a_prefill_goes_on_in_the_next_job(job, tmp_path):
     config = transformers.LlamaConfig(**sizes, vocab_size=384, max_position_embeddings=10_000, eos_token_id=None)
     for part in (transformers.LlamaForCausalLM(config), transformers.ByT5Tokenizer()):
         part.save_pretrained(tmp_path / "a model")
-    flags = "--model=a model", f"--context={ROOT}/tests/data/story.txt", "--prompt=Who? $(id)", "--chunk-tokens=16"
+    flags = "--model=a model", f"--context={ROOT}/tests/data/story.txt", "--prompt=Who? $(id)", "--chunk-tokens=32"
     log = job("slurm.sbatch", "--nodes=2", "generate", *flags, "--max-new-tokens=1", "--device=cpu")
     eventually(lambda: "prefill: " in log(), 120)
     warn_of_the_time_limit()

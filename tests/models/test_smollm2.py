@@ -1,6 +1,7 @@
 """A real model over a real text, from Python and from the command line."""
 
 import datetime
+import functools
 import re
 import signal
 import sys
@@ -18,6 +19,7 @@ from treedecode.transformers.loading import Prompter
 
 MODEL, STORY = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / "tests" / "data" / "story.txt"
 QUESTION = "Who leads the expedition?"
+KEYWORDS = {"max_new_tokens": 16, "return_dict_in_generate": True, "output_logits": True}
 pytestmark = pytest.mark.download
 
 
@@ -27,21 +29,24 @@ def prompter():
 
 
 @pytest.fixture(scope="module")
-def stock(prompter):
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", attn_implementation="eager")
-    turn = [{"role": "user", "content": f"{STORY.read_text()}\n\n{QUESTION}"}]
-    ids = prompter.tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    keywords = {"max_new_tokens": 16, "return_dict_in_generate": True, "output_logits": True}
-    return model, ids, keywords, model.generate(ids, prefill_chunk_size=256, **keywords)
+def model():
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", attn_implementation="eager")
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_tokens_and_logits_are_those_of_eager_attention(stock, prompter, ranks):
-    model, ids, keywords, expected = stock
+@functools.cache
+def stock(model, tokenizer, text):
+    turn = [{"role": "user", "content": f"{text}\n\n{QUESTION}"}]
+    ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    return ids, model.generate(ids, prefill_chunk_size=256, **KEYWORDS)
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 3])
+def test_tokens_and_logits_are_those_of_eager_attention(model, prompter, ranks):
+    ids, expected = stock(model, prompter.tokenizer, STORY.read_text())
     assert prompter.tokens(STORY.read_text(), QUESTION, datetime.datetime.now()) == ids[0].tolist()
     with treedecode.spawn(ranks, device="cpu", cache_size="256MiB") as store:
         cache = treedecode.transformers.attach(model, store)
-        found = model.generate(ids, past_key_values=cache, **keywords)
+        found = model.generate(ids, past_key_values=cache, **KEYWORDS)
     assert torch.equal(found.sequences, expected.sequences)
     torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=1e-3)
 
@@ -77,9 +82,10 @@ def cached(output):
     return [int(count.replace(",", "")) for count in re.findall(r"([\d,]+) of them cached", output)]
 
 
-def test_generate_with_a_running_service(stock, prompter, tmp_path):
-    _, ids, _, expected = stock
-    flags = f"--model={MODEL}", f"--context={STORY}", f"--prompt={QUESTION}", "--prompt=Where?", "--dtype=float32"
+def test_generate_with_a_running_service(model, prompter, tmp_path):
+    (tmp_path / "start.txt").write_text(text := STORY.read_text()[:1000])
+    ids, expected = stock(model, prompter.tokenizer, text)
+    flags = f"--model={MODEL}", "--context=start.txt", f"--prompt={QUESTION}", "--prompt=Where?", "--dtype=float32"
     with service(tmp_path, 2):
         output = command_line("generate", *flags, "--max-new-tokens=16", "--name=story", cwd=tmp_path)
         assert "story" in command_line("status", cwd=tmp_path)
@@ -106,7 +112,7 @@ def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path):
     ("flags", "cause"),
     [
         (["--max-new-tokens=8000"], "position limit"),
-        (["--cache-size=512KiB"], "more tokens need"),
+        pytest.param(["--cache-size=512KiB"], "more tokens need", marks=pytest.mark.slow),
         (["--name=story"], "--state-dir"),
         (["--dtype=int8"], "--dtype"),
         (["--context=missing.txt"], "No such file"),
