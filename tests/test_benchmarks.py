@@ -63,7 +63,8 @@ def test_fusion(tables):
             *fitting, last = (row for row in rows if (row["case"], row["method"]) == (case, method))
             assert all(int(row["peak_bytes"]) <= 128 << 20 and not row["note"] for row in fitting)
             assert last["note"] == "does not fit" if int(last["peak_bytes"]) > 128 << 20 else "too long" in last["note"]
-    assert methods(rows, case="weights")[:2] == ["treedecode", "unfused"]
+    for case in ("weights of a prefill", "weights of 16 queries"):
+        assert methods(rows, case=case)[:2] == ["treedecode", "unfused"]
 
 
 @pytest.mark.gpu

@@ -119,8 +119,8 @@ class Driver(Protocol):
     def weights(
         self, work: Work, options: Options, lse: Tensor, start: int, stop: int, top: int | None
     ) -> tuple[np.ndarray, ...]:
-        """The float32 weights of keys [start, stop), at most STEP_WEIGHTS in all. With `top`, the largest
-        of them and their positions, as `weights.largest` gives them."""
+        """The float32 weights of keys [start, stop). With `top`, the largest of them and their positions, as
+        `weights.largest` gives them. At most STEP_WEIGHTS in all, except for host queries that `takes_whole`."""
 
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
         """Opens an upload: makes room for so many tokens in each sequence, and keeps other writers out."""

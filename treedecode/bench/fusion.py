@@ -16,7 +16,7 @@ from .cases import Case, checked_error
 from .processes import watch_peak_memory
 from .results import OURS, Row, back_to_back_microseconds
 
-UNFUSED, SHORTEST, WEIGHT_QUERIES = "unfused", 256, 16
+UNFUSED, SHORTEST, FEW_QUERIES = "unfused", 256, 16
 Step = Callable[[], Any]  # gives the last query's result, [q_heads, dim]
 
 
@@ -25,8 +25,8 @@ class Device:
 
     def __init__(self, name: str) -> None:
         self.name, self._is_gpu = name, name != "cpu"
-        self.dtype, self.batch_tokens, self.weight_keys = (
-            ("bfloat16", 2048, 1 << 15) if self._is_gpu else ("float32", 512, 1 << 13)
+        self.dtype, self.batch_tokens, self.weight_tokens, self.weight_keys = (
+            ("bfloat16", 2048, 2048, 1 << 15) if self._is_gpu else ("float32", 512, 1024, 1 << 13)
         )
 
     def random(self, *shape: int) -> Any:
@@ -61,7 +61,8 @@ def measure(device: Device, memory: int, seconds: float) -> Iterator[Row]:
             yield Row(name, method, time, error, note, size, peak_bytes=peak)
             if note:
                 break
-    yield from _weights(device)
+    yield from _weights(device, "weights of a prefill", device.weight_tokens, device.weight_tokens)
+    yield from _weights(device, f"weights of {FEW_QUERIES} queries", FEW_QUERIES, device.weight_keys)
 
 
 def _prefill(device: Device, method: str, lengths: tuple[int, ...]) -> tuple[float, float, int]:
@@ -102,22 +103,24 @@ def _unfused(device: Device, case: Case) -> Iterator[tuple[Step, tuple[Any, ...]
     )
 
 
-def _weights(device: Device) -> Iterator[Row]:
-    case = Case((device.weight_keys,), dtype=device.dtype)
-    q, k = device.random(WEIGHT_QUERIES, case.q_heads, case.dim), device.random(*case.lengths, case.kv_heads, case.dim)
+def _weights(device: Device, name: str, queries: int, keys: int) -> Iterator[Row]:
+    """A prefill is causal. Few queries see all keys, which spares the unfused method its mask."""
+    case, causal = Case((keys,), dtype=device.dtype), queries == keys
+    q, k = device.random(queries, case.q_heads, case.dim), device.random(keys, case.kv_heads, case.dim)
     head_major = q.transpose(0, 1).unflatten(0, (case.kv_heads, -1)).contiguous(), k.transpose(0, 1).contiguous()
     on_host = [array.float().cpu() for array in head_major]
-    expected = unfused.weights(*(array.double() for array in on_host)).flatten(0, 1).numpy()
+    hidden, hidden_on_host = (unfused.causal_mask(keys, keys, at) if causal else None for at in (device.name, "cpu"))
+    expected = unfused.weights(*(array[-1].double() for array in on_host), hidden_on_host).numpy()
     with Engine(device=device.name, cache_size=case.cache_bytes) as engine:
         seq = engine.create(**case.geometry)
         seq.append(k, k)
         methods = {
-            OURS: lambda: seq.weights(q, causal=False).transpose(0, 1),
-            UNFUSED: lambda: unfused.weights(*head_major).flatten(0, 1),
+            OURS: lambda: seq.weights(q, causal=causal).transpose(0, 1),
+            UNFUSED: lambda: unfused.weights(*head_major, hidden).flatten(0, 1),
         }
         if device.name != "cpu":
-            methods[f"{UNFUSED}, on the CPU"] = lambda: unfused.weights(*on_host).flatten(0, 1)
+            methods[f"{UNFUSED}, on the CPU"] = lambda: unfused.weights(*on_host, hidden_on_host).flatten(0, 1)
         for method, step in methods.items():
             slack = unfused.SLACK if method == UNFUSED else 1
-            error = checked_error(method, step().float().cpu(), expected, case.dtype, slack)
-            yield Row("weights", method, device.time(step), error, f"{WEIGHT_QUERIES} queries", device.weight_keys)
+            error = checked_error(method, step()[-len(expected) :].float().cpu(), expected, case.dtype, slack)
+            yield Row(name, method, device.time(step), error, size=keys)

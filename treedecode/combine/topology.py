@@ -10,6 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..errors import Error, InvalidRequest, Unavailable
+from ..kernels.abi import CHUNK_BYTES
 
 SPIN_SECONDS = 2e-3
 Made = TypeVar("Made")
@@ -94,7 +95,9 @@ class Topology:
 
     def join_disjoint(self, array: np.ndarray) -> None:
         """Completes, in place, an array of which each rank has filled its own part and left the rest zero."""
-        wait([self.comm.Iallreduce(MPI.IN_PLACE, array.view(np.uint8), MPI.BOR)], self.timeout)
+        content = array.reshape(-1, copy=False).view(np.uint8)
+        for start in range(0, len(content), CHUNK_BYTES):  # MPI takes as much memory again
+            wait([self.comm.Iallreduce(MPI.IN_PLACE, content[start : start + CHUNK_BYTES], MPI.BOR)], self.timeout)
 
     def close(self) -> None:
         for comm in (self.leaders, self.node, self.host, self.comm):

@@ -111,8 +111,8 @@ class Backend(abc.ABC):
         """Stores, attends, combines and finishes."""
 
     @abc.abstractmethod
-    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
-        """[tokens, q_heads, keys from start to stop]: -1 for a hidden key, and 0 for another rank's."""
+    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int, hidden: int) -> np.ndarray:
+        """[tokens, q_heads, keys from start to stop]: `hidden` (0 or -1) for a hidden key, and 0 for another rank's."""
 
     @abc.abstractmethod
     def describe_option(self, array: Tensor) -> tuple[int, ...]:

@@ -314,12 +314,15 @@ class Core:
         check_keys(work, options, 0, shard, shard.length)
         taken = self.backend.take(work, shard.layout.dtype), shard, shard.length, 0
         (placed,), options = self._own_heads([taken], options.with_arrays(self.backend.take_option))
-        found, heads = np.zeros((*lse.shape, stop - start), np.float32), self.backend.seat.heads(lse.shape[1])
+        heads = self.backend.seat.heads(lse.shape[1])
         own_lse = np.ascontiguousarray(lse.to_host()[:, heads])
-        found[:, heads] = self.backend.weights(placed, options, HostTensor(own_lse, own_lse), start, stop)
+        hidden = 0 if top is None else -1  # so that it comes after every key that is seen
+        found = self.backend.weights(placed, options, HostTensor(own_lse, own_lse), start, stop, hidden)
+        if self.backend.seat.head_groups > 1:
+            found = np.pad(found, [(0, 0), (heads.start, lse.shape[1] - heads.stop), (0, 0)])
         self.topology.join_disjoint(found)
         if top is None:
-            return (np.maximum(found, 0),)
+            return (found,)
         return largest(found, np.broadcast_to(np.arange(start, stop, dtype=np.int32), found.shape), top)
 
     def _live_address(self, record: Record, work: Work, new_tokens: int, options: Options) -> int:

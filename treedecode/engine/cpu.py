@@ -123,12 +123,12 @@ class CpuBackend(Backend):
             states, _ = self._merged_states([(piece, shard, length, 0)], options, signature, self.tree)
             kernels.finish_into(shard.layout, states, out[rows], lse[rows], self.threads)
 
-    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
+    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int, hidden: int) -> np.ndarray:
         q, layout = placed[0].q, placed[1].layout
         found, by_row = np.zeros((*q.shape[:2], stop - start), np.float32), np.ascontiguousarray(lse.to_host())
         step, (work,) = self.step_fields(placed[1], q.shape[1], options), work_fields([placed], _describe)[0]
         sight, target = self.sight_fields(options.sight), (found.ctypes.data, by_row.ctypes.data, start, stop)
-        kernels.weights(layout, step, work, sight, target, self.instruction_set, self.threads)
+        kernels.weights(layout, step, work, sight, target, hidden, self.instruction_set, self.threads)
         return found
 
     def describe_option(self, array: Any) -> tuple[int, ...]:

@@ -281,7 +281,7 @@ class CudaBackend(Backend):
             self.store(shard, length, work.k, work.v)
         self._prefill.attend(stream, placed, self._staging.upload(work.q, stream), options, signature, tree, output)
 
-    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int) -> np.ndarray:
+    def weights(self, placed: Placed, options: Options, lse: Tensor, start: int, stop: int, hidden: int) -> np.ndarray:
         (work, shard, _, _), stream = placed, self.streams.current
         (tokens, q_heads, _), layout, placement = work.q.shape, shard.layout, shard.placement
         found, (address, *_) = self._staging.take((tokens, q_heads, stop - start), FLOAT32)
@@ -297,7 +297,7 @@ class CudaBackend(Backend):
                 range(first // abi.PAGE_TOKENS, placement.local_pages(stop)),
             )
             runtime.streamSynchronize(stream)
-        return found.copy()
+        return np.maximum(found, hidden)  # the kernel writes -1
 
     def _like_queries(self, q: Tensor, out: Any, lse: Any) -> tuple[Any, Any]:
         if isinstance(q, GpuTensor):

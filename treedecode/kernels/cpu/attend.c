@@ -109,8 +109,7 @@ static void merge_splits(const Unit* unit, float* partials, long job_floats, flo
   deliver(&unit->task, merged, 1, states);
 }
 
-// Memory that lasts from step to step, because fresh pages would cost a fault each. Null if there is none.
-static float* scratch(size_t floats) {
+float* td_scratch(size_t floats) {
   static _Thread_local float* memory;
   static _Thread_local size_t size;
   if (floats > size) {
@@ -134,7 +133,7 @@ int td_attend(const Step* step, const Layout* layout, const Work* works, const S
   long most_jobs = stripes ? unit_count * stripes : unit_count + wanted_jobs;
   long job_floats = (most_rows * state_width(layout) + 15) & -16;
   long thread_floats = job_floats + WORKSPACE_FLOATS(layout);
-  float* workspaces = scratch(threads * thread_floats + most_jobs * job_floats);
+  float* workspaces = td_scratch(threads * thread_floats + most_jobs * job_floats);
   Unit* units = workspaces ? malloc(sizeof(Unit) * unit_count + sizeof(int) * most_jobs) : NULL;
   if (!units) return -1;
   int* job_units = (int*)(units + unit_count);

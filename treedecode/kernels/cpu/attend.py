@@ -41,11 +41,14 @@ def weights(
     work: tuple[int, ...],
     sight: tuple[int, ...],
     target: tuple[int, ...],
+    hidden: float,
     instruction_set: str,
     threads: int,
 ) -> None:
     packed = WORK.pack(*work), SIGHT.pack(*sight), WEIGHTS.pack(*target)
-    library().td_weights(STEP.pack(*step), layout.packed, *packed, INSTRUCTION_SETS.index(instruction_set), threads)
+    code = INSTRUCTION_SETS.index(instruction_set)
+    if library().td_weights(STEP.pack(*step), layout.packed, *packed, hidden, code, threads):
+        raise MemoryError("no memory for the weights kernel's workspace")
 
 
 def store(layout: Layout, step: tuple[Any, ...], work: tuple[int, ...], threads: int) -> None:

@@ -6,6 +6,7 @@
 #define PANEL_VECTORS (LANES == 16 ? 4 : 2)
 #define BROADCASTS (LANES == 16 ? 6 : 4)  // with PANEL_VECTORS, as many sums as the registers hold
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
+#define MOST_PANELS (PREFILL_ROWS / PANEL_ROWS)
 
 typedef Floats Line[PANEL_VECTORS];  // a number for each row of a panel
 
@@ -44,7 +45,7 @@ INLINE void multiply(const float* a, int i_stride, int j_stride, const Line* lin
 }
 
 // A page's keys become float32 [token][dim], and its values [dim / LANES][token][LANES], so that the value product
-// walks through adjacent lines of the cache.
+// walks through adjacent lines of the cache. `values` may be null.
 INLINE void widen_page(const Task* task, int first_tile, int tokens, int dtype, float* keys, float* values) {
   const Layout* layout = task->layout;
   const int item_bytes = layout->item_bytes, key_dim = layout->key_dim, value_dim = layout->value_dim;
@@ -57,7 +58,7 @@ INLINE void widen_page(const Task* task, int first_tile, int tokens, int dtype, 
     float key_scale = scales[0] * widening_factor(dtype), value_scale = scales[1] * widening_factor(dtype);
     for (int dim = 0; dim < key_dim; dim += LANES)
       *(Floats*)(keys + token * key_dim + dim) = widen(key + dim * item_bytes, dtype) * key_scale;
-    for (int dim = 0; dim < value_dim; dim += LANES)
+    for (int dim = 0; values && dim < value_dim; dim += LANES)
       *(Floats*)(values + dim * PAGE_TOKENS + token * LANES) = widen(value + dim * item_bytes, dtype) * value_scale;
   }
 }
@@ -79,17 +80,21 @@ static TARGET void shape_scores(const Task* task, const Panel* panel, int positi
 }
 
 // Meanwhile `bytes` from `coming` on are asked for.
-static TARGET void attend_page(const Task* task, Panel* panel, int position, int tokens, int seen, const float* keys,
-                               const float* values, const char* coming, int bytes) {
+INLINE void score_page(const Task* task, const Panel* panel, int position, int tokens, int seen, const float* keys,
+                       const char* coming, int bytes, Line* scores) {
   const int key_dim = task->layout->key_dim, share = bytes / (PAGE_TOKENS / LANES);
-  Line scores[PAGE_TOKENS], decay;
   for (int token = 0; token < tokens; token += LANES) {
     for (int offset = 0; offset < share; offset += 64, coming += 64) __builtin_prefetch(coming, 0, 2);
     multiply(keys + token * key_dim, key_dim, 1, panel->queries, key_dim, NULL, scores + token);
   }
   if (seen != PLAINLY_SEEN || task->scene.step->softcap || task->scene.step->alibi.data)
     shape_scores(task, panel, position, tokens, seen, scores);
+}
 
+static TARGET void attend_page(const Task* task, Panel* panel, int position, int tokens, int seen, const float* keys,
+                               const float* values, const char* coming, int bytes) {
+  Line scores[PAGE_TOKENS], decay;
+  score_page(task, panel, position, tokens, seen, keys, coming, bytes, scores);
   UNROLL for (int n = 0; n < PANEL_VECTORS; n++) {
     Floats max = panel->max[n], sum = splat(0);
     for (int token = 0; token < tokens; token++) max = maximum(scores[token][n], max);
@@ -116,13 +121,19 @@ static TARGET void start_panel(const Task* task, int first_row, Line* memory, Pa
   memset(panel->numerator, 0, sizeof(Line) * layout->value_dim);
 }
 
+// Returns their number. The workspace begins with room for a page's keys and values.
+static TARGET int start_panels(const Task* task, float* workspace, Panel* panels) {
+  const int count = (task->rows + PANEL_ROWS - 1) / PANEL_ROWS, dims = task->layout->key_dim + task->layout->value_dim;
+  Line* memory = (Line*)(workspace + PAGE_TOKENS * dims);
+  for (int i = 0; i < count; i++) start_panel(task, i * PANEL_ROWS, memory + i * dims, &panels[i]);
+  return count;
+}
+
 TARGET void NAMED(td_prefill)(const Task* task, int first, int stop, float* workspace, float* states) {
   const Layout* layout = task->layout;
-  const int count = (task->rows + PANEL_ROWS - 1) / PANEL_ROWS, dims = layout->value_dim;
   float *keys = workspace, *values = keys + PAGE_TOKENS * layout->key_dim;
-  Line* memory = (Line*)(values + PAGE_TOKENS * dims);
-  Panel panels[PREFILL_ROWS / PANEL_ROWS];
-  for (int i = 0; i < count; i++) start_panel(task, i * PANEL_ROWS, memory + i * (layout->key_dim + dims), &panels[i]);
+  Panel panels[MOST_PANELS];
+  const int count = start_panels(task, workspace, panels), dims = layout->value_dim;
 
   for (int tile = first; tile < stop; tile += task->page_step * PAGE_TILES) {
     int position = tile_position(task, tile), tokens = smaller(-position, PAGE_TOKENS), widened = 0;

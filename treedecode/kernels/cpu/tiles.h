@@ -1,9 +1,10 @@
 // What the threaded driver asks of an instruction set: attention of some query rows over a run of tiles.
 #pragma once
+#include <stddef.h>
+
 #include "../sight.h"
 #include "layout.h"
 
-#define MAX_DIM 576
 #define ROW_GROUP 4      // in decode, rows that share each load of a key or value
 #define DECODE_ROWS 32   // at most, and they share a tile while it is in the first-level cache
 #define PREFILL_ROWS 256  // at most, and they share the widening of each page
@@ -42,18 +43,22 @@ static inline int tile_position(const Task* task, int tile) {
 // Writes a row's query, in float32 and padded with zeros, to every `stride`th float of `target`.
 void td_load_query(const Task* task, const Row* row, float* target, int stride);
 
+// Memory that lasts from step to step, because fresh pages would cost a fault each. Null if there is none.
+float* td_scratch(size_t floats);
+
 // Adds the keys of tiles [first, stop) to the task's cleared `states`. `first` begins a page.
 typedef void AttendTiles(const Task* task, int first, int stop, float* workspace, float* states);
 
-// Its floats, for either.
+// Its floats, for any of the loops.
 #define WORKSPACE_FLOATS(layout) ((PREFILL_ROWS + PAGE_TOKENS) * ((layout)->key_dim + (layout)->value_dim))
 
 AttendTiles td_decode_portable, td_decode_avx2, td_decode_avx512;
 AttendTiles td_prefill_portable, td_prefill_avx2, td_prefill_avx512;
 
 // Writes the weights of the task's rows for the keys of tiles [first, stop) that `target` has room for.
-typedef void WeighTiles(const Task* task, int first, int stop, const Weights* target);
+typedef void WeighTiles(const Task* task, int first, int stop, float* workspace, const Weights* target, float hidden);
 WeighTiles td_weigh_portable, td_weigh_avx2, td_weigh_avx512;
+WeighTiles td_weigh_panels_portable, td_weigh_panels_avx2, td_weigh_panels_avx512;
 
 enum { PORTABLE, AVX2, AVX512 };
 #ifdef __x86_64__

@@ -1,48 +1,81 @@
-// Softmax weights from decode_body.h's scores, given each row's log-sum-exp over all ranks.
+// Softmax weights from the scores of decode_body.h and prefill_body.h, given each row's log-sum-exp over all ranks.
 
-// Turns a tile's scores into weights. Rounding may have put a score just above the log-sum-exp.
-INLINE void normalise(Floats* scores, Floats lse) {
-  UNROLL for (int i = 0; i < SCORE_VECTORS; i++) {
-    Floats weights = exponential(either(scores[i] > lse, splat(0), scores[i] - lse));
-    scores[i] = either(scores[i] == -INFINITY, splat(HIDDEN_WEIGHT), weights);
-  }
+// Rounding may have put a score just above the log-sum-exp.
+INLINE Floats normalised(Floats scores, Floats lse, float hidden) {
+  Floats weights = exponential(either(scores > lse, splat(0), scores - lse));
+  return either(scores == -INFINITY, splat(hidden), weights);
 }
 
 static inline long result_row(const Task* task, const Row* row) {
   return (long)row->token * task->scene.step->q_heads + row->head;
 }
 
-INLINE void weigh_tiles(const Task* task, int first, int stop, int rows, int dtype, const Running* running,
-                        const Weights* target) {
-  const int columns = target->stop - target->start;
-  Floats lse, vectors[SCORE_VECTORS];
-  for (int lane = 0; lane < LANES; lane++) lse[lane] = target->lse[result_row(task, &running->rows[lane % ROW_GROUP])];
-  for (int index = first; index < stop; index++) {
-    int position = tile_position(task, index), column = task->scene.length + position - target->start;
-    int first_token = larger(-column, 0), stop_token = smaller(columns - column, TILE_TOKENS);
-    if (first_token >= stop_token) continue;
-    int seen = how_seen(task->scene, &running->reach, position, TILE_TOKENS);
-    if (seen == HIDDEN) {
-      UNROLL for (int i = 0; i < SCORE_VECTORS; i++) vectors[i] = splat(HIDDEN_WEIGHT);
-    } else {
-      const char *tile = task_tile(task, index), *next = tile;
-      shaped_scores(task, tile, position, seen, &next, dtype, running, vectors);
-      normalise(vectors, lse);
-    }
-    for (int row = 0; row < rows; row++) {
-      float* weights = target->data + result_row(task, &running->rows[row]) * columns;
-      for (int token = first_token; token < stop_token; token++)
-        weights[column + token] = ((const float*)vectors)[token * ROW_GROUP + row];
-    }
+// The weights of `keys` keys from `position` on. Those from `shown` on are hidden, and not in `values`.
+typedef struct {
+  const float* values;  // [key][stride]
+  int stride, position, keys, shown;
+} Found;
+
+INLINE void write_weights(const Task* task, const Row* rows, int count, Found found, const Weights* target,
+                          float hidden) {
+  const int columns = target->stop - target->start, column = task->scene.length + found.position - target->start;
+  const int first = larger(-column, 0), stop = smaller(columns - column, found.keys);
+  for (int row = 0; row < count; row++) {
+    float* weights = target->data + result_row(task, &rows[row]) * columns;
+    int key = first;
+    for (; key < smaller(found.shown, stop); key++) weights[column + key] = found.values[key * found.stride + row];
+    for (; hidden && key < stop; key++) weights[column + key] = hidden;
   }
 }
 
-TARGET void NAMED(td_weigh)(const Task* task, int first, int stop, const Weights* target) {
-  Floats memory[2 * ROW_GROUP * MAX_DIM / LANES];
+INLINE void weigh_tiles(const Task* task, int first, int stop, int rows, int dtype, const Running* running,
+                        const Weights* target, float hidden) {
+  Floats lse, scores[SCORE_VECTORS];
+  for (int lane = 0; lane < LANES; lane++) lse[lane] = target->lse[result_row(task, &running->rows[lane % ROW_GROUP])];
+  for (int index = first; index < stop; index++) {
+    Found found = {(const float*)scores, ROW_GROUP, tile_position(task, index), TILE_TOKENS};
+    int seen = how_seen(task->scene, &running->reach, found.position, TILE_TOKENS);
+    if (seen != HIDDEN) {
+      const char *tile = task_tile(task, index), *next = tile;
+      shaped_scores(task, tile, found.position, seen, &next, dtype, running, scores);
+      UNROLL for (int i = 0; i < SCORE_VECTORS; i++) scores[i] = normalised(scores[i], lse, hidden);
+      found.shown = TILE_TOKENS;
+    }
+    write_weights(task, running->rows, rows, found, target, hidden);
+  }
+}
+
+TARGET void NAMED(td_weigh)(const Task* task, int first, int stop, float* workspace, const Weights* target,
+                            float hidden) {
   Running running;
   for (int row = 0; row < task->rows; row += ROW_GROUP) {
     int rows = smaller(task->rows - row, ROW_GROUP);
-    start_group(task, row, (float*)memory, &running);
-    FOR_DTYPE(task->layout->dtype, weigh_tiles(task, first, stop, rows, DTYPE, &running, target));
+    start_group(task, row, workspace, &running);
+    FOR_DTYPE(task->layout->dtype, weigh_tiles(task, first, stop, rows, DTYPE, &running, target, hidden));
+  }
+}
+
+TARGET void NAMED(td_weigh_panels)(const Task* task, int first, int stop, float* workspace, const Weights* target,
+                                   float hidden) {
+  Panel panels[MOST_PANELS];
+  Line lse[MOST_PANELS], scores[PAGE_TOKENS];
+  const int count = start_panels(task, workspace, panels);
+  for (int row = 0; row < count * PANEL_ROWS; row++)
+    ((float*)lse)[row] = target->lse[result_row(task, &panels[row / PANEL_ROWS].rows[row % PANEL_ROWS])];
+
+  for (int tile = first; tile < stop; tile += PAGE_TILES) {
+    int position = tile_position(task, tile), tokens = smaller(-position, PAGE_TOKENS), widened = 0;
+    for (int i = 0; i < count; i++) {
+      Found found = {(const float*)scores, PANEL_ROWS, position, tokens};
+      int seen = how_seen(task->scene, &panels[i].reach, position, tokens);
+      if (seen != HIDDEN) {
+        if (!widened++) FOR_DTYPE(task->layout->dtype, widen_page(task, tile, tokens, DTYPE, workspace, NULL));
+        found.shown = smaller(tokens, panels[i].reach.below - position);
+        score_page(task, &panels[i], position, found.shown, seen, workspace, NULL, 0, scores);
+        for (int key = 0; key < found.shown; key++)
+          UNROLL for (int n = 0; n < PANEL_VECTORS; n++) scores[key][n] = normalised(scores[key][n], lse[i][n], hidden);
+      }
+      write_weights(task, panels[i].rows, smaller(task->rows - i * PANEL_ROWS, PANEL_ROWS), found, target, hidden);
+    }
   }
 }
