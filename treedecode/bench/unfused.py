@@ -10,7 +10,7 @@ import torch
 SLACK = 3  # on the error bound: scores pass from kernel to kernel in the inputs' precision
 
 
-def weights(q: Any, k: Any, hidden: Any = None) -> Any:
+def weights(q: Any, k: Any, *, hidden: Any = None) -> Any:
     """`hidden` is a boolean [tokens, keys]. One array holds the scores and then the weights."""
     scores = ((q * q.shape[-1] ** -0.5).flatten(-3, -2) @ k.mT).unflatten(-2, q.shape[-3:-1])
     if hidden is not None:
@@ -20,7 +20,7 @@ def weights(q: Any, k: Any, hidden: Any = None) -> Any:
 
 def attention(q: Any, k: Any, v: Any, hidden: Any = None, splits: int = 1) -> Any:
     """`splits` cuts the value product along the keys, which in decode gives a GPU enough to do at once."""
-    by_row = weights(q, k, hidden).flatten(-3, -2)
+    by_row = weights(q, k, hidden=hidden).flatten(-3, -2)
     if splits == 1:
         return (by_row @ v).reshape(q.shape)
     partial = by_row.unflatten(-1, (splits, -1)).transpose(-3, -2) @ v.unflatten(-2, (splits, -1))
