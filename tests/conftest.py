@@ -41,7 +41,7 @@ def way(name, ranks, *marks, **flags):
 
 WAYS_IN = [
     *(way(f"engine-{name}", None, device="cpu", kernel=name) for name in supported_instruction_sets()),
-    way("client-cpu-1", 1, device="cpu", threads=3),
+    way("client-cpu-1", 1, pytest.mark.slow, device="cpu", threads=3),
     way("client-cpu-3", 3, device="cpu", ranks_per_node=2),
     way("client-cpu-4", 4, pytest.mark.slow, device="cpu"),
     way("world-cpu", "world", pytest.mark.mpi, device="cpu"),

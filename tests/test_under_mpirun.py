@@ -22,6 +22,7 @@ def test_cpu_ranks(ranks, per_node):
     on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", share, "tests/ranks", "tests/store")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the extra transformers")
 @pytest.mark.parametrize("selection", ["mpi and not gpu", pytest.param("mpi and gpu", marks=pytest.mark.gpu)])
 def test_models(selection):

@@ -111,7 +111,7 @@ def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--max-new-tokens=8000"], "position limit"),
+        pytest.param(["--max-new-tokens=8000"], "position limit", marks=pytest.mark.slow),
         pytest.param(["--cache-size=512KiB"], "more tokens need", marks=pytest.mark.slow),
         (["--name=story"], "--state-dir"),
         (["--dtype=int8"], "--dtype"),

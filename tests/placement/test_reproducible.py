@@ -15,8 +15,8 @@ from treedecode.kernels.abi import STRIPES
 LAYOUTS = [
     {"ranks": 2},
     {"ranks": 3, "ranks_per_node": 1},
-    {"ranks": 5, "ranks_per_node": 3},
-    {"ranks": 8},
+    pytest.param({"ranks": 5, "ranks_per_node": 3}, marks=pytest.mark.slow),
+    pytest.param({"ranks": 8}, marks=pytest.mark.slow),
     {"ranks": 6, "head_groups": 2, "combine": "host"},
 ]
 
