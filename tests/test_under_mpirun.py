@@ -23,6 +23,11 @@ def test_cpu_ranks(ranks, per_node):
 
 
 @pytest.mark.slow
+def test_five_cpu_ranks_on_one_node():
+    on_ranks(5, "mpi and not gpu", "tests/ranks", "tests/store/test_attention.py")
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the extra transformers")
 @pytest.mark.parametrize("selection", ["mpi and not gpu", pytest.param("mpi and gpu", marks=pytest.mark.gpu)])
 def test_models(selection):

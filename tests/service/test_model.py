@@ -3,12 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from support import assert_close, eventually, step_for, tokens_for, used_bytes
 
 import treedecode
 from treedecode import reference
 
-LAYERS, CALLS, CLIENTS = 2, 400, 4
+LAYERS, CALLS = 2, 400
 
 
 class Model:
@@ -77,11 +78,12 @@ class Model:
             self.free(seq)
 
 
-def test_random_calls_from_several_clients(endpoint, client):
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 8), marks=pytest.mark.slow)], ids=str)
+def test_random_calls_from_several_clients(endpoint, client, seeds):
     def run(seed):
         with treedecode.connect(endpoint) as mine:
             Model(mine, seed).run()
 
-    with ThreadPoolExecutor(CLIENTS) as threads:
-        list(threads.map(run, range(CLIENTS)))
+    with ThreadPoolExecutor(len(seeds)) as threads:
+        list(threads.map(run, seeds))
     eventually(lambda: not any(used_bytes(client)))

@@ -13,11 +13,12 @@ from treedecode import reference
 @given(
     dtype=st.sampled_from(DTYPES),
     latent=st.booleans(),
-    length=st.integers(100, 600),
+    length=st.integers(5, 600),
     queries=st.sampled_from([1, 2, 5, 11, 100]),
     chosen=st.sets(st.sampled_from(OPTIONS)),
 )
 def test_any_options(store, rng, dtype, latent, length, queries, chosen):
+    queries = min(queries, length)
     seq = store.create(kv_heads=2, head_dim=72, value_dim=64, values_in_keys=latent, dtype=dtype)
     seq.append(*tokens_for(rng, seq, length))
     q, options = step_for(rng, seq, 6, queries)[0], random_options(rng, chosen, queries, 6, length)

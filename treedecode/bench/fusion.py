@@ -110,7 +110,7 @@ def _weights(device: Device, name: str, queries: int, keys: int) -> Iterator[Row
     head_major = q.transpose(0, 1).unflatten(0, (case.kv_heads, -1)).contiguous(), k.transpose(0, 1).contiguous()
     on_host = [array.float().cpu() for array in head_major]
     hidden, hidden_on_host = (unfused.causal_mask(keys, keys, at) if causal else None for at in (device.name, "cpu"))
-    expected = unfused.weights(*(array[-1].double() for array in on_host), hidden=hidden_on_host).numpy()
+    expected = unfused.weights(*(array.double() for array in on_host), hidden=hidden_on_host).flatten(0, 1).numpy()
     with Engine(device=device.name, cache_size=case.cache_bytes) as engine:
         seq = engine.create(**case.geometry)
         seq.append(k, k)
@@ -122,5 +122,5 @@ def _weights(device: Device, name: str, queries: int, keys: int) -> Iterator[Row
             methods[f"{UNFUSED}, on the CPU"] = lambda: unfused.weights(*on_host, hidden=hidden_on_host).flatten(0, 1)
         for method, step in methods.items():
             slack = unfused.SLACK if method == UNFUSED else 1
-            error = checked_error(method, step()[-len(expected) :].float().cpu(), expected, case.dtype, slack)
+            error = checked_error(method, step().float().cpu(), expected, case.dtype, slack)
             yield Row(name, method, device.time(step), error, size=keys)
