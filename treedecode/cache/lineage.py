@@ -19,7 +19,8 @@ class Branch:
         holder = self
         while holder.parent and holder.start >= length:
             holder = holder.parent
-        holder.lent_until = max(holder.lent_until, length)
+        if length > holder.lent_until:  # never so for a save's frozen copy, whose thread thus changes nothing here
+            holder.lent_until = length
         return Branch(holder, length)
 
     def truncated(self, length: int) -> "Branch":

@@ -1,5 +1,7 @@
 """A rank's blocks: equal in size whatever the geometry, and counted so that forks can share them."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -65,6 +67,16 @@ class Pool:
     def shared(self, blocks: np.ndarray) -> np.ndarray:
         """The indices of those of `blocks` that someone else holds too."""
         return np.flatnonzero(self._references[blocks] > 1)
+
+    @contextlib.contextmanager
+    def as_sole_holder(self, blocks: list[int]) -> Iterator[None]:
+        """Meanwhile these blocks count as unshared, so that a writer does not copy them."""
+        others = self._references[blocks] - 1
+        self._references[blocks] -= others
+        try:
+            yield
+        finally:
+            self._references[blocks] += others
 
     def release(self, blocks: np.ndarray) -> None:
         self._references[blocks] -= 1

@@ -52,6 +52,10 @@ class Shard:
     def _block_span(self, pages: range) -> slice:
         return slice(self.layout.first_block(pages.start), self.layout.blocks_for(pages.stop))
 
+    def blocks_of(self, start: int, stop: int) -> list[int]:
+        """Those allocated so far that hold any of tokens [start, stop)."""
+        return self.blocks.values[self._block_span(self.local_page_range(start, stop))].tolist()
+
     def _shared_blocks(self, start: int, stop: int) -> np.ndarray:
         span = self._block_span(self.local_page_range(start, stop))
         return span.start + self.pool.shared(self.blocks.values[span])

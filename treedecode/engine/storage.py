@@ -11,12 +11,14 @@ from ..cache.record import Record
 from ..errors import InvalidRequest, SnapshotError
 from ..sizes import format_size
 from ..snapshot import loading, manifest, saving
-from ..snapshot.directory import CHECKPOINT, Directory
-from ..snapshot.transfer import Steps, Task, Tick
+from ..snapshot.checkpoints import CHECKPOINT, CheckpointDirectories
+from ..snapshot.directory import Directory
+from ..snapshot.transfer import Steps, Task
 from .backend import Backend
 from .catalog import Catalog
 
 log = logging.getLogger(__name__)
+LAYERS_AT_ONCE = 512  # that are copied or released before clients get their turn again
 
 
 class Storage:
@@ -25,8 +27,8 @@ class Storage:
     ) -> None:
         self.state_dir, self._backend, self._catalog, self._admission = state_dir, backend, catalog, admission
         self._rank = rank
-        self._checkpoints = Directory(state_dir / CHECKPOINT) if state_dir else None
-        self._checkpointed: saving.Saved | None = None  # once that directory is this job's
+        self._checkpoints = CheckpointDirectories(state_dir) if state_dir else None
+        self._checkpointed: saving.Saved | None = None  # once this job has written or restored one
 
     def _on_rank_0(self, task: Task) -> Task | None:
         return task if self._rank == 0 else None
@@ -43,20 +45,14 @@ class Storage:
 
     def save(self, record: Record, snapshot: str) -> Steps:
         directory = self._directory(snapshot)
-        try:
-            yield from self._save([record], directory, lambda _: directory.lock(), saving.Saved())
-        finally:
-            directory.unlock()
-
-    def _save(self, records: list[Record], directory: Directory, claim: Task, before: saving.Saved) -> Steps:
-        frozen = [record.fork(MAX_TOKENS, record.name) for record in records]  # so that writers need not wait
+        frozen = record.fork(MAX_TOKENS, record.name)  # so that writers need not wait
         try:
             self._backend.synchronize()
-            yield self._on_rank_0(claim)
-            return (yield from saving.save(frozen, directory, self._rank, before))
+            yield self._on_rank_0(lambda _: directory.lock())
+            yield from saving.save([frozen], directory, self._rank, saving.Saved())
         finally:
-            for record in frozen:
-                record.release()
+            frozen.release()
+            directory.unlock()
 
     def load(self, snapshot: str, name: str | None) -> Steps:
         """Returns the new sequence's number."""
@@ -91,39 +87,66 @@ class Storage:
         return self._checkpoints is not None and bool(self._checkpointed or self._catalog.names())
 
     def checkpoint(self) -> Steps:
-        directory, start = self._checkpoints, time.monotonic()
-        assert directory
-
-        def claim(_: Tick) -> None:
-            directory.lock()
-            if not self._checkpointed and directory.manifest_path.exists():
-                log.warning("an earlier job's checkpoint, not restored, is now %s", directory.set_aside())
-
-        records = [self._catalog.get(self._catalog.find(name)) for name in self._catalog.names()]
-        saved = self._checkpointed = yield from self._save(
-            records, directory, claim, self._checkpointed or saving.Saved()
-        )
+        directories, start = self._checkpoints, time.monotonic()
+        assert directories
+        frozen: dict[str, Record] = {}
+        try:
+            yield from self._freeze_named(frozen)
+            self._backend.synchronize()
+            name = (yield self._on_rank_0(lambda _: directories.choose()))[0]
+            directory = Directory(directories.main.path.with_name(name)) if self._rank else directories.current
+            records = [frozen[name] for name in sorted(frozen)]
+            saved = yield from saving.save(records, directory, self._rank, self._checkpointed or saving.Saved())
+            self._checkpointed = saved
+            yield self._on_rank_0(lambda _: directories.settle())
+            layers = 0
+            while frozen:
+                record = frozen.popitem()[1]
+                record.release()
+                if (layers := layers + len(record.shards)) >= LAYERS_AT_ONCE:
+                    layers = 0
+                    yield None
+        finally:
+            for record in frozen.values():
+                record.release()
         done = len(records), format_size(saved.written_bytes), time.monotonic() - start
         self._log(logging.INFO, "checkpoint of %d sequence(s): wrote %s in %.1f s", *done)
 
+    def _freeze_named(self, frozen: dict[str, Record]) -> Steps:
+        """Forks every named sequence, so that writers need not wait for the disk. Clients are served in between, and
+        may move a sequence's tokens to a new name, so those that are named meanwhile are taken too."""
+        catalog, first_new, layers = self._catalog, self._catalog.next_number, 0
+
+        def freeze(record: Record | None) -> int:
+            if not record or record.name is None:
+                return 0
+            if record.name in frozen:
+                frozen.pop(record.name).release()
+            frozen[record.name] = record.fork(MAX_TOKENS, record.name)
+            return len(record.shards)
+
+        for number in list(catalog.records):
+            if (layers := layers + freeze(catalog.records.get(number))) >= LAYERS_AT_ONCE:
+                layers = 0
+                yield None
+        for number in range(first_new, catalog.next_number):
+            freeze(catalog.records.get(number))
+
     def claim_checkpoints(self, restore: bool) -> Steps:
         """For the start of a job, when a directory that another one uses is better found than at its end."""
-        directory = self._checkpoints
-        assert directory
-
-        def claim(_: Tick) -> bool:
-            directory.lock()
-            return directory.manifest_path.exists()
-
-        exists = (yield self._on_rank_0(claim))[0]
+        directories = self._checkpoints
+        assert directories
+        exists, others = (yield self._on_rank_0(lambda _: (directories.claim(restore), directories.others())))[0]
         if restore and exists:
-            entries = yield from self._read_manifest(directory)
-            numbers, self._checkpointed = yield from self._load(entries, directory)
-            self._log(logging.INFO, "restored %d sequence(s) from %s", len(numbers), directory.path)
+            entries = yield from self._read_manifest(directories.main)
+            numbers, self._checkpointed = yield from self._load(entries, directories.main)
+            self._log(logging.INFO, "restored %d sequence(s) from %s", len(numbers), directories.main.path)
             for number in numbers:
                 self._mark_if_torn(self._catalog.get(number))
         elif restore:
-            self._log(logging.WARNING, "there is no checkpoint in %s to restore, so this starts empty", self.state_dir)
+            hint = f"; to restore {others[-1]}, rename it to {CHECKPOINT}" if others else ""
+            message = "there is no checkpoint in %s to restore, so this starts empty%s"
+            self._log(logging.WARNING, message, self.state_dir, hint)
 
     def _mark_if_torn(self, record: Record) -> None:
         lengths = [shard.length for shard in record.shards]
@@ -134,4 +157,4 @@ class Storage:
 
     def close(self) -> None:
         if self._checkpoints:
-            self._checkpoints.unlock()
+            self._checkpoints.close()

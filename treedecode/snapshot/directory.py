@@ -3,32 +3,45 @@
 import contextlib
 import fcntl
 import os
-import time
 from pathlib import Path
 
 from ..errors import InvalidRequest, NotFound, SnapshotError
 from . import manifest
 
-MANIFEST, CHECKPOINT = "treedecode-manifest.json", "@checkpoint"
+MANIFEST = "treedecode-manifest.json"
 
 
 class Directory:
     """Every rank reads and writes parts in `path`. The methods are for one rank."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest_path = path, path / MANIFEST
+        self.path = path
         self._lock: int | None = None
+        self._stamps: dict[str, tuple[int, ...]] = {}  # of the parts, when this job wrote or read them
+
+    @property
+    def manifest_path(self) -> Path:
+        return self.path / MANIFEST
 
     def _check_inside(self) -> None:
         if self.path.is_symlink():
             raise InvalidRequest(f"{self.path} is a symbolic link, and snapshots stay inside the state directory")
 
+    @property
+    def is_locked(self) -> bool:
+        """Whether this job holds the lock of what is at `path` now. A user may have moved the directory away."""
+        try:
+            return self._lock is not None and os.path.samestat(os.fstat(self._lock), (self.path / "lock").stat())
+        except OSError:
+            return False
+
     def lock(self) -> None:
         """Keeps out other jobs, which would take this one's unpublished parts for litter."""
-        if self._lock is not None:
+        if self.is_locked:
             return
+        self.unlock()
         self._check_inside()
-        self.path.mkdir(mode=0o700, exist_ok=True)
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         _sync(self.path.parent)
         self._lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
@@ -44,12 +57,22 @@ class Directory:
             os.close(self._lock)
             self._lock = None
 
-    def set_aside(self) -> Path:
-        """Gives a locked directory another name, and locks an empty one in its place."""
-        aside = self.path.rename(f"{self.path}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-        self.unlock()
-        self.lock()
-        return aside
+    def rename(self, path: Path) -> None:
+        """The lock goes along."""
+        self.path = self.path.rename(path)
+        _sync(path.parent)
+
+    def _stamp(self, part: str) -> tuple[int, ...]:
+        status = (self.path / part).stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def trust(self, parts: set[str]) -> None:
+        """Notes how parts look that are known to be good, unless that has been noted before."""
+        self._stamps = {part: self._stamps.get(part) or self._stamp(part) for part in parts}
+
+    def intact_parts(self) -> list[str]:
+        """The trusted ones that nobody has touched since. Reading them all would cost as much as a full save."""
+        return [part for part in self.parts() if part in self._stamps and self._stamps[part] == self._stamp(part)]
 
     def parts(self) -> set[str]:
         return set(filter(manifest.PART_NAME.fullmatch, os.listdir(self.path)))
@@ -71,6 +94,8 @@ class Directory:
             raise SnapshotError(
                 f"rank 0 cannot see {self.path / min(unseen)}: all ranks must share the state directory"
             )
+        if changed := (needed & self._stamps.keys()).difference(self.intact_parts()):
+            raise SnapshotError(f"{self.path / min(changed)} was changed during the save: save again")
         if len(text) > manifest.MAX_BYTES:
             raise SnapshotError("the manifest would be above 1 GiB: free some of the named sequences")
         draft = self.path / f"{MANIFEST}.new"
@@ -82,9 +107,12 @@ class Directory:
         draft.replace(self.manifest_path)
         _sync(self.path)
         self._remove_all_but(needed)
+        self.trust(needed)
 
     def tidy(self) -> None:
         """Removes the parts that an interrupted save has left, unless a damaged manifest hides which those are."""
+        if self.parts() <= self._stamps.keys():  # all are published, which spares reading a long manifest
+            return
         with contextlib.suppress(SnapshotError):
             published = manifest.parse(self.read_manifest(), self.path) if self.manifest_path.exists() else []
             self._remove_all_but(manifest.files_of(published))

@@ -11,8 +11,8 @@ from ..kernels.abi import PAGE_TOKENS
 from ..kernels.layout import divide_up
 from . import parts
 from .directory import Directory
-from .manifest import Entry, Layer, Run
-from .saving import Saved, loading_order
+from .manifest import Entry, Layer, Run, loading_order
+from .saving import Saved
 from .transfer import Steps, Tick
 
 MOST_OPEN_PARTS = 512  # a process may usually open 1,024 files
@@ -23,6 +23,7 @@ def load(entries: list[Entry], records: list[Record], directory: Directory, admi
     """Fills empty `records`, one for each entry. Returns a `Saved`."""
     pending: dict[tuple[int, int], Read] = {}
     layers: Prefixes[Layer] = Prefixes()
+    filled: dict[int, int] = {}  # by block: the local tokens of the longest layer that has written to it
     for index, number in loading_order(entries):
         layer, shards = entries[index].layers[number], records[index].shards
         start = layer.pages.start * PAGE_TOKENS
@@ -35,8 +36,13 @@ def load(entries: list[Entry], records: list[Record], directory: Directory, admi
         else:
             shards[number].skip_to(layer.kept_from)
         shard = shards[number]
-        admission.admit([(shard, start, layer.length)])
-        shard.length = layer.length
+        # A layer that goes on where all others in a block end writes there in place, as it did before the save.
+        local_start, local_stop = (shard.placement.local_tokens(stop) for stop in (start, layer.length))
+        unfilled = [block for block in shard.blocks_of(start, layer.length) if filled.get(block, 0) <= local_start]
+        with shard.pool.as_sole_holder(unfilled):
+            admission.admit([(shard, start, layer.length)])
+        filled.update(dict.fromkeys(shard.blocks_of(start, layer.length), local_stop))
+        shard.length = shard.writable = layer.length  # a later layer may fill the rest of its page
         pending[index, number] = shard, layer, start
         layers.add(shard.branch, shard.length, layer)
     yield from _read_pending(pending, directory)

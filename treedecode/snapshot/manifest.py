@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
@@ -10,6 +11,7 @@ import xxhash
 from .. import checks
 from ..api.geometry import MAX_HEADS, MAX_TOKENS, Geometry
 from ..api.metadata import metadata_text
+from ..cache.record import Record
 from ..errors import InvalidRequest, SnapshotError
 from ..kernels.abi import PAGE_TOKENS
 from ..kernels.layout import divide_up
@@ -38,6 +40,9 @@ class Run:
     def file_name(self, part: int) -> str:
         return f"{self.stem}-{part}.safetensors"
 
+    def files(self) -> set[str]:
+        return {self.file_name(part) for part in range(len(self.checksums))}
+
     def pages_of(self, part: int) -> range:
         return range(self.start + part % self.period, self.start + self.pages, self.period)
 
@@ -58,8 +63,11 @@ class Layer:
         """A layer shares with one that sorts before it, which therefore holds all that they have in common."""
         return self.kept_from, -self.length
 
-    def files(self) -> set[str]:
-        return {run.file_name(part) for run in self.runs for part in range(len(run.checksums))}
+    def served_pages(self) -> Iterator[tuple[Run, range]]:
+        """Each run, and the layer's pages that are read from it."""
+        stops = [*(run.start for run in self.runs[1:]), self.pages.stop]
+        for run, stop in zip(self.runs, stops, strict=False):
+            yield run, range(max(run.start, self.pages.start), stop)
 
 
 @dataclass
@@ -70,18 +78,41 @@ class Entry:
     first_rank: int
     layers: list[Layer]
 
+    @classmethod
+    def of(cls, record: Record) -> "Entry":
+        """With layers that have no runs yet."""
+        layers = [Layer(shard.length, shard.held_from, []) for shard in record.shards]
+        return cls(record.name, record.geometry, record.metadata, record.shards[0].placement.first_rank, layers)
+
 
 def files_of(entries: list[Entry]) -> set[str]:
-    return {name for entry in entries for layer in entry.layers for name in layer.files()}
+    return {name for entry in entries for layer in entry.layers for run in layer.runs for name in run.files()}
+
+
+def loading_order(entries: list[Entry]) -> list[tuple[int, int]]:
+    """Every layer, as the index of its sequence and its number."""
+    keyed = [(layer.order, i, number) for i, entry in enumerate(entries) for number, layer in enumerate(entry.layers)]
+    return [(index, number) for _, index, number in sorted(keyed)]
 
 
 def encode(entries: list[Entry]) -> bytes:
-    sequences = [asdict(entry) | {"metadata": json.loads(entry.metadata)} for entry in entries]
-    return json.dumps({"format": FORMAT, "checksum": checksum(sequences), "sequences": sequences}).encode()
+    """Goes sequence by sequence, because the JSON encoder keeps the interpreter from the thread that serves clients."""
+    plain = (
+        vars(entry) | {"geometry": entry.geometry.as_dict(), "metadata": json.loads(entry.metadata)}
+        for entry in entries
+    )
+    texts = [(json.dumps(fields, default=vars), _canonical(fields)) for fields in plain]
+    digest = xxhash.xxh3_64_hexdigest(f"[{','.join(canonical for _, canonical in texts)}]".encode())
+    sequences = ", ".join(text for text, _ in texts)
+    return f'{{"format": {FORMAT}, "checksum": "{digest}", "sequences": [{sequences}]}}'.encode()
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=vars)
 
 
 def checksum(sequences: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(sequences, sort_keys=True, separators=(",", ":")).encode())
+    return xxhash.xxh3_64_hexdigest(_canonical(sequences).encode())
 
 
 def parse(text: bytes, path: object) -> list[Entry]:

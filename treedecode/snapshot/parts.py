@@ -77,11 +77,12 @@ class PartReader(contextlib.AbstractContextManager["PartReader"]):
         self._path, self._pages = path, pages
         head, self._offsets = _header(layout, pages)
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a pipe in its place would hang
         except FileNotFoundError:
             raise SnapshotError(f"the part {path} is missing: copy a snapshot's whole directory") from None
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
+            os.set_blocking(self._descriptor, True)  # Lustre would otherwise fail reads that have to wait
             if (size := os.fstat(self._descriptor).st_size) != self._offsets["end"]:
                 raise self._damaged(f"it has {size} bytes and should have {self._offsets['end']}")
             found = os.pread(self._descriptor, len(head) + len(pages) * CHECKSUM.itemsize, 0)

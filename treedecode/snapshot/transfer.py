@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import BY_NAME, Error, SnapshotError
 
 STALL_SECONDS = 600
+YIELD_SECONDS = 5e-4
 Tick = Callable[[], None]  # a task calls this whenever it has got further
 Task = Callable[[Tick], Any]
 # Runs alike on every rank. It yields each rank's next task or None, and is sent all ranks' plain results.
@@ -41,7 +42,9 @@ class Worker(threading.Thread):
     def _tick(self) -> None:
         if self.cancelled:
             raise Cancelled
-        self._last_tick = time.monotonic()
+        if time.monotonic() - self._last_tick > YIELD_SECONDS:
+            time.sleep(0)  # hands the interpreter to the thread that serves clients, which would wait 5 ms for it
+            self._last_tick = time.monotonic()
 
     def ended(self, patience: float) -> bool:
         """Also true of a worker that is stuck in the file system, which will do nothing more if it ever returns."""

@@ -1,0 +1,102 @@
+"""Decides which pages a save must write, and which it can leave in the files that hold them already."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ..cache.lineage import Prefixes
+from ..cache.record import Record
+from ..cache.shard import Shard
+from ..kernels.abi import PAGE_TOKENS
+from .manifest import Entry, Layer, Run, loading_order
+from .transfer import Tick
+
+FEW_RUNS = 16
+
+
+class Piece(NamedTuple):
+    """A layer's pages from `start` to the next piece's. Without a run, they have yet to be written."""
+
+    start: int
+    run: Run | None = None
+
+
+class Write(NamedTuple):
+    shard: Shard
+    run: Run
+
+
+def plan_save(records: list[Record], stem: str, on_disk: Prefixes[Layer], intact: set[str], tick: Tick) -> "SavePlan":
+    """`intact` names the parts on the disk that may be built on."""
+    plan = SavePlan(records, stem, on_disk, lambda run: run.files() <= intact, tick)
+    if wasteful := plan.mostly_unused_runs():
+        plan = SavePlan(records, stem, on_disk, lambda run: run.stem not in wasteful and run.files() <= intact, tick)
+    return plan
+
+
+class SavePlan:
+    """Every rank makes the same one."""
+
+    def __init__(
+        self, records: list[Record], stem: str, on_disk: Prefixes[Layer], reusable: Callable[[Run], bool], tick: Tick
+    ) -> None:
+        self._stem, self._on_disk, self._reusable = stem, on_disk, reusable
+        self.entries = [Entry.of(record) for record in records]
+        self.writes: list[Write] = []
+        self.layers: Prefixes[Layer] = Prefixes()
+        holders: Prefixes[int] = Prefixes()
+        for index, number in loading_order(self.entries):
+            tick()
+            shard, layer = records[index].shards[number], self.entries[index].layers[number]
+            tokens, holder = holders.longest(shard.branch, shard.length)
+            if holder is not None and tokens > layer.kept_from:
+                layer.shares = holder, tokens
+            for piece, following in itertools.pairwise([*self._pieces(shard, layer), Piece(layer.pages.stop)]):
+                layer.runs += [piece.run] if piece.run else self._new_runs(shard, piece.start, following.start)
+            holders.add(shard.branch, shard.length, index)
+            self.layers.add(shard.branch, shard.length, layer)
+
+    def _pieces(self, shard: Shard, layer: Layer) -> list[Piece]:
+        pieces: list[Piece] = []
+        covered, stop = layer.pages.start, layer.pages.stop
+        for run, pages in self._candidates(shard, layer):
+            if pages and pages.stop > covered:
+                if run.start > covered:
+                    pieces.append(Piece(covered))
+                while pieces and max(run.start, layer.pages.start) <= pieces[-1].start:
+                    pieces.pop()
+                pieces.append(Piece(max(run.start, layer.pages.start), run))
+                covered = pages.stop
+        # Frequent checkpoints would leave ever more small files, so those are written again, joined.
+        while covered < stop and len(pieces) > FEW_RUNS and covered - pieces[-1].start <= stop - covered:
+            covered = pieces.pop().start
+        return pieces + [Piece(covered)] * (covered < stop)
+
+    def _candidates(self, shard: Shard, layer: Layer) -> Iterator[tuple[Run, range]]:
+        """The runs of this save and of the last one that have some of the layer's pages, and which pages."""
+        for layers in (self.layers, self._on_disk):
+            tokens, source = layers.longest(shard.branch, shard.length)
+            stop = layer.pages.stop if tokens == layer.length else tokens // PAGE_TOKENS
+            for run, pages in source.served_pages() if source else ():
+                if layers is self.layers or self._reusable(run):
+                    yield run, range(run.start, min(pages.stop, stop))
+
+    def _new_runs(self, shard: Shard, start: int, stop: int) -> list[Run]:
+        placement, groups, runs = shard.placement, shard.placement.seat.head_groups, []
+        spill = min(max(placement.spill_page, start), stop)
+        for pages in filter(None, (range(start, spill), range(spill, stop))):  # each part is one rank's
+            checksums = [""] * min(placement.period_at(pages.start), len(pages)) * groups
+            runs.append(Run(f"{self._stem}-{len(self.writes)}", pages.start, len(pages), checksums, groups))
+            self.writes.append(Write(shard, runs[-1]))
+        return runs
+
+    def mostly_unused_runs(self) -> set[str]:
+        """The stems of those of which over half has been cut off or dropped. Writing the rest again keeps the
+        directory within twice the size of what it holds."""
+        used: dict[tuple[str, int], set[range]] = collections.defaultdict(set)
+        for entry in self.entries:
+            for layer in entry.layers:
+                for run, pages in layer.served_pages():
+                    used[run.stem, run.pages].add(pages)
+        return {stem for (stem, pages), spans in used.items() if 2 * len(set().union(*spans)) < pages}
