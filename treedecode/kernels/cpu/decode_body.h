@@ -101,7 +101,7 @@ INLINE void shape_tile(const Task* task, const Running* running, int position, i
   } else if (step->alibi.data) {
     UNROLL for (int i = 0; i < SCORE_VECTORS; i++) {
       Ints distance = running->distance - (position + i * SCORE_TOKENS);
-      vectors[i] -= running->slope * magnitude(__builtin_convertvector(distance, Floats));
+      vectors[i] -= running->slope * magnitude(to_floats(distance));
     }
   }
 }

@@ -16,6 +16,7 @@ typedef int Ints __attribute__((vector_size(32)));
 INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats to_floats(Ints x) { return _mm256_cvtepi32_ps((__m256i)x); }
 
 INLINE Floats widen(const char* items, int dtype) {
   if (dtype == FLOAT32) return _mm256_loadu_ps((const float*)items);

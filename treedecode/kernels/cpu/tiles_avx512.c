@@ -16,6 +16,7 @@ typedef int Ints __attribute__((vector_size(64)));
 INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps((__m512i)x); }
 
 INLINE Floats widen(const char* items, int dtype) {
   if (dtype == FLOAT32) return _mm512_loadu_ps(items);

@@ -14,6 +14,7 @@ typedef int Ints __attribute__((vector_size(16)));
 INLINE Floats splat(float x) { return (Floats){x, x, x, x}; }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats maximum(Floats a, Floats b) { return (Floats)(((Ints)a & (a > b)) | ((Ints)b & ~(a > b))); }
+INLINE Floats to_floats(Ints x) { return (Floats){x[0], x[1], x[2], x[3]}; }
 
 INLINE Floats widen(const char* items, int dtype) {
   Floats x;

@@ -1,5 +1,5 @@
 // Functions over vectors of LANES floats. Before including this and the loops that use it, an instruction set
-// defines LANES, INLINE, TARGET, NAMED, Floats, Ints, splat, multiply_add, maximum, widen and sum_each.
+// defines LANES, INLINE, TARGET, NAMED, Floats, Ints, splat, multiply_add, maximum, to_floats, widen and sum_each.
 
 #define UNROLL _Pragma("GCC unroll 16")
 
