@@ -1,17 +1,14 @@
 """Checkpoints of all named sequences, and `restore`."""
 
-import signal
+import json
 
 import numpy as np
 import pytest
+from checkpointing import MANIFEST, checkpoint, everything, part_sizes
 from processes import descendants, has_ended
 from support import assert_exact, contents, eventually, filled, grow, refused, service, step_for, tokens_for, used_bytes
 
 import treedecode
-
-
-def everything(store):
-    return {name: contents(store.open(name)) for name in store.names()}
 
 
 def kill(job):
@@ -19,17 +16,6 @@ def kill(job):
     processes = descendants(job.pid)
     job.kill()
     eventually(lambda: all(map(has_ended, processes)))
-
-
-def part_sizes(state):
-    return {path.name: path.stat().st_size for path in state.glob("@checkpoint/*.safetensors")}
-
-
-def checkpoint(job, state):
-    manifest = state / "@checkpoint" / "treedecode-manifest.json"
-    before = manifest.exists() and manifest.stat().st_mtime_ns
-    job.send_signal(signal.SIGUSR1)
-    eventually(lambda: manifest.exists() and manifest.stat().st_mtime_ns != before)
 
 
 def test_a_clean_stop_keeps_named_sequences_and_their_sharing(start, state, device, rng):
@@ -59,12 +45,12 @@ def test_a_clean_stop_keeps_named_sequences_and_their_sharing(start, state, devi
 def test_a_signal_writes_only_what_changed(tmp_path, start, state, rng):
     with service(tmp_path, 2, "--state-dir=state") as (job, endpoint), treedecode.connect(endpoint) as client:
         seq, _ = (filled(client, rng, 10_000, name=name) for name in "ab")
-        checkpoint(job, state)
+        checkpoint(job.pid, state)
         first = part_sizes(state)
         seq.truncate(9990)
         grow(seq, rng, 20)
         seq.fork(name="c")
-        checkpoint(job, state)
+        checkpoint(job.pid, state)
         new = [size for name, size in part_sizes(state).items() if name not in first]
         assert 0 < sum(new) < sum(first.values()) / 100
         expected = everything(client)
@@ -79,7 +65,7 @@ def test_periodic_checkpoints(tmp_path, start, state, rng):
     flags = "--state-dir=state", "--checkpoint-every=0.1"
     with service(tmp_path, 2, *flags) as (job, endpoint), treedecode.connect(endpoint) as client:
         expected = contents(filled(client, rng, 0, name="a"))
-        eventually((state / "@checkpoint" / "treedecode-manifest.json").exists)
+        eventually((state / "@checkpoint" / MANIFEST).exists)
         kill(job)
     with start(restore=True) as store:
         assert everything(store) == {"a": expected}
@@ -135,21 +121,59 @@ def test_a_checkpoint_between_two_layers_is_safe_to_go_on_from(start, rng, retai
                 assert_exact(seq, q, out, layer, window=64)
 
 
-def test_a_checkpoint_that_was_not_restored_is_not_overwritten(start, state, rng, caplog):
-    for name in ("old", "new"):
-        with start() as store:
-            filled(store, rng, 1, name=name)
-    (aside,) = state.glob("@checkpoint-*")
-    assert aside.name in caplog.text
-    (state / "@checkpoint").rename(state / "@elsewhere")
-    aside.rename(state / "@checkpoint")
+def test_forks_with_retain_restore_within_the_memory_that_they_used(start, rng):
+    def window(seq):
+        return seq.length(), hash(np.array(seq.read(0, seq.length() - 970)).tobytes())
+
+    with start(cache_size="6MiB") as store:
+        seq = filled(store, rng, 3000, head_dim=64, retain=1000, name="chat")
+        for turn in range(60):
+            seq.fork(seq.length() - (0 if turn % 2 else 30), name=f"turn {turn}")
+            grow(seq, rng, 37)
+        expected, used = {name: window(store.open(name)) for name in store.names()}, used_bytes(store)
+    with start(cache_size="6MiB", restore=True) as store:
+        assert used_bytes(store) <= used
+        for name in expected:  # Writing to one fork leaves those alone that share its last page.
+            assert window(seq := store.open(name)) == expected[name]
+            grow(seq, rng, 64)
+            seq.free()
+
+
+@pytest.mark.parametrize("retain", [None, 4000], ids=["truncated", "dropped"])
+def test_the_directory_stays_within_twice_the_cache(start, state, rng, retain):
+    with start() as store:
+        filled(store, rng, 4000, head_dim=64, retain=retain, name="a")
+    for turn in range(1, 9):
+        with start(restore=True) as store:
+            seq = store.open("a")
+            if retain:  # This drops all but the last pages of the file that the first checkpoint wrote.
+                grow(seq, rng, 3800 if turn == 1 else 10)
+            else:
+                seq.truncate(64 * turn)
+                grow(seq, rng, 4000 if turn < 8 else 0)
+            expected, used = everything(store), sum(used_bytes(store))
+        assert sum(part_sizes(state).values()) <= 2 * used
     with start(restore=True) as store:
-        assert store.names() == ["old"]
+        assert everything(store) == expected
 
 
-def test_two_jobs_cannot_share_a_checkpoint(start):
-    with start(restore=True), refused(treedecode.Unavailable, naming="another job"):
-        start(1, restore=True)
+def test_clients_are_served_while_many_sequences_are_frozen(start, state, rng):
+    """Each step extends two sequences at once. Their lengths differ in a checkpoint only if a step ran after the
+    first was frozen and before the last was."""
+    with start(1) as client:
+        first = filled(client, rng, 0, name="first")
+        for number in range(8):
+            client.create(kv_heads=1, head_dim=8, dtype="float32", layers=512, name=f"idle {number}")
+        last = filled(client, rng, 0, name="last")
+        step, pid = [[array] * 2 for array in step_for(rng, first, 2)], client.stats()["ranks"][0]["pid"]
+
+        def a_step_fell_between():
+            checkpoint(pid, state, meanwhile=lambda: [client.decode([first, last], *step) for _ in range(50)])
+            entries = json.loads((state / "@checkpoint" / MANIFEST).read_text())["sequences"]
+            lengths = {entry["name"]: entry["layers"][0]["length"] for entry in entries}
+            return lengths["first"] < lengths["last"]
+
+        eventually(a_step_fell_between)
 
 
 @pytest.mark.parametrize("flag", [{"restore": True}, {"checkpoint_every": 5}])

@@ -6,12 +6,11 @@ import resource
 import signal
 
 import pytest
+from checkpointing import MANIFEST, everything, part_sizes
 from processes import rank_pids
 from support import command_line, contents, filled, grow, refused, service, used_bytes
 
 import treedecode
-
-MANIFEST = "treedecode-manifest.json"
 
 
 def flip(path, offset):
@@ -85,6 +84,35 @@ def test_a_disk_that_fills_on_one_rank_leaves_the_previous_snapshot(tmp_path, st
         job.send_signal(signal.SIGUSR1)
         seq.save("s")
         assert contents(client.load("s")) == contents(seq)
+
+
+@pytest.mark.parametrize("damage", PART_DAMAGE.values(), ids=PART_DAMAGE)
+def test_a_checkpoint_writes_a_damaged_part_again(start, state, rng, damage):
+    with start() as store:
+        filled(store, rng, 1000, layers=2, name="a")
+    damaged, intact = part_sizes(state)
+    with start(restore=True) as store:
+        damage(state / "@checkpoint" / damaged)
+        grow(store.open("a"), rng, 1)
+        expected = everything(store)
+    assert part_sizes(state).keys() & {damaged, intact} == {intact}
+    with start(restore=True) as store:
+        assert everything(store) == expected
+
+
+def test_parts_are_read_in_blocking_mode(start, rng, monkeypatch):
+    """Lustre fails a non-blocking read of a regular file if it would have to wait."""
+    blocking = []
+
+    def watched(read):
+        return lambda descriptor, *rest: blocking.append(os.get_blocking(descriptor)) or read(descriptor, *rest)
+
+    with start() as store:
+        filled(store, rng, 100).save("s")
+        for name in ("pread", "preadv"):
+            monkeypatch.setattr(os, name, watched(getattr(os, name)))
+        store.load("s")
+    assert set(blocking) == {True}
 
 
 def test_a_damaged_checkpoint_stops_the_start_and_is_kept(start, state, rng):

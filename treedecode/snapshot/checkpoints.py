@@ -1,12 +1,12 @@
-"""Where a job's checkpoints go, so that neither a crash nor a second job costs anyone's data."""
+"""Chooses the directory of a job's checkpoints, so that neither a crash nor a second job loses data."""
 
 import logging
 import secrets
 import time
 from pathlib import Path
 
-from ..errors import SnapshotError
-from .directory import Directory
+from ..errors import Error
+from .directory import MANIFEST, Directory
 
 log = logging.getLogger(__name__)
 CHECKPOINT = "@checkpoint"
@@ -21,16 +21,17 @@ class CheckpointDirectories:
         self._owns_main = False
 
     def others(self) -> list[str]:
-        """The names of the checkpoints that lie beside the main one."""
-        found = (Directory(path) for path in self.main.path.parent.glob(f"{CHECKPOINT}-*"))
-        return sorted(directory.path.name for directory in found if directory.manifest_path.exists())
+        """Returns the names of the finished checkpoints beside the main one, with the newest last."""
+        manifests = self.main.path.parent.glob(f"{CHECKPOINT}-*/{MANIFEST}")
+        return [path.parent.name for path in sorted(manifests, key=lambda path: path.stat().st_mtime_ns)]
 
     def claim(self, restore: bool) -> bool:
-        """Refuses if another job has the main directory. Returns whether that holds a checkpoint."""
+        """Locks the main directory, and returns whether it holds a checkpoint. Raises if another job has the lock."""
         self.main.lock()
         exists = self.main.manifest_path.exists()
         self._owns_main = restore or not exists
         if restore:
+            self.main.tidy()  # An interrupted save may have filled the disk.
             self.main.trust(self.main.parts())
         return exists
 
@@ -39,7 +40,7 @@ class CheckpointDirectories:
         if self.current is self.main and not (self._owns_main and self.main.is_locked):
             try:
                 taken = self.claim(restore=False)
-            except SnapshotError:
+            except Error:
                 taken = True
             if taken:
                 self.current = Directory(self._new_path())
@@ -52,9 +53,9 @@ class CheckpointDirectories:
             return
         try:
             self.main.lock()
-        except SnapshotError:
-            message = "another job uses %s, so this job's checkpoint is %s: rename it to %s to restore it"
-            log.warning(message, self.main.path, self.current.path, CHECKPOINT)
+        except Error as error:
+            message = "%s. This job's checkpoint is %s: rename it to %s to restore it"
+            log.warning(message, error, self.current.path, CHECKPOINT)
             return
         path, earlier = self.main.path, self.main
         earlier.rename(self._new_path())
@@ -64,6 +65,8 @@ class CheckpointDirectories:
         self.main, self._owns_main = self.current, True
         if earlier.manifest_path.exists():
             log.warning("an earlier job's checkpoint, not restored, is now %s", earlier.path)
+        else:
+            earlier.remove_unfinished()
 
     def _new_path(self) -> Path:
         return self.main.path.with_name(f"{CHECKPOINT}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")

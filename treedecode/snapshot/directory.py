@@ -1,4 +1,4 @@
-"""A snapshot's directory. Parts are never changed and the manifest is replaced whole, so a crash spoils nothing."""
+"""Manages a snapshot's directory. Parts never change and the manifest is replaced whole, so a crash is harmless."""
 
 import contextlib
 import fcntl
@@ -9,15 +9,16 @@ from ..errors import InvalidRequest, NotFound, SnapshotError
 from . import manifest
 
 MANIFEST = "treedecode-manifest.json"
+DRAFT = f"{MANIFEST}.new"
 
 
 class Directory:
-    """Every rank reads and writes parts in `path`. The methods are for one rank."""
+    """Every rank reads and writes parts in `path`. Only rank 0 calls the methods."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
-        self._stamps: dict[str, tuple[int, ...]] = {}  # of the parts, when this job wrote or read them
+        self._stamps: dict[str, tuple[int, ...]] = {}  # A part's stamp changes when someone touches the file.
 
     @property
     def manifest_path(self) -> Path:
@@ -29,14 +30,14 @@ class Directory:
 
     @property
     def is_locked(self) -> bool:
-        """Whether this job holds the lock of what is at `path` now. A user may have moved the directory away."""
+        """Holding the lock file open is not enough, because a user may have moved the directory away."""
         try:
             return self._lock is not None and os.path.samestat(os.fstat(self._lock), (self.path / "lock").stat())
         except OSError:
             return False
 
     def lock(self) -> None:
-        """Keeps out other jobs, which would take this one's unpublished parts for litter."""
+        """Keeps out other jobs, which would delete this job's unpublished parts as leftovers."""
         if self.is_locked:
             return
         self.unlock()
@@ -50,7 +51,7 @@ class Directory:
             self.unlock()
             raise SnapshotError(f"another job is writing to {self.path}: give each its own state directory") from None
         except OSError:
-            pass  # some cluster file systems have no locks
+            pass  # Some cluster file systems have no locks.
 
     def unlock(self) -> None:
         if self._lock is not None:
@@ -58,7 +59,7 @@ class Directory:
             self._lock = None
 
     def rename(self, path: Path) -> None:
-        """The lock goes along."""
+        """The directory stays locked under its new name."""
         self.path = self.path.rename(path)
         _sync(path.parent)
 
@@ -67,11 +68,11 @@ class Directory:
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def trust(self, parts: set[str]) -> None:
-        """Notes how parts look that are known to be good, unless that has been noted before."""
+        """Records the stamps of parts that are known to be good. A part keeps its first stamp."""
         self._stamps = {part: self._stamps.get(part) or self._stamp(part) for part in parts}
 
     def intact_parts(self) -> list[str]:
-        """The trusted ones that nobody has touched since. Reading them all would cost as much as a full save."""
+        """Returns the trusted parts whose stamps still match. Reading them would cost as much as a full save."""
         return [part for part in self.parts() if part in self._stamps and self._stamps[part] == self._stamp(part)]
 
     def parts(self) -> set[str]:
@@ -88,7 +89,7 @@ class Directory:
         return self.manifest_path.read_bytes()
 
     def publish(self, entries: list[manifest.Entry]) -> None:
-        """Makes the written parts the snapshot, and removes all others."""
+        """Replaces the manifest, and removes the parts that it no longer names."""
         needed, text = manifest.files_of(entries), manifest.encode(entries)
         if unseen := needed - self.parts():
             raise SnapshotError(
@@ -98,7 +99,7 @@ class Directory:
             raise SnapshotError(f"{self.path / min(changed)} was changed during the save: save again")
         if len(text) > manifest.MAX_BYTES:
             raise SnapshotError("the manifest would be above 1 GiB: free some of the named sequences")
-        draft = self.path / f"{MANIFEST}.new"
+        draft = self.path / DRAFT
         with draft.open("wb") as file:
             file.write(text)
             file.flush()
@@ -111,11 +112,18 @@ class Directory:
 
     def tidy(self) -> None:
         """Removes the parts that an interrupted save has left, unless a damaged manifest hides which those are."""
-        if self.parts() <= self._stamps.keys():  # all are published, which spares reading a long manifest
+        if self.parts() <= self._stamps.keys():  # All parts are published, so the manifest need not be read.
             return
         with contextlib.suppress(SnapshotError):
             published = manifest.parse(self.read_manifest(), self.path) if self.manifest_path.exists() else []
             self._remove_all_but(manifest.files_of(published))
+
+    def remove_unfinished(self) -> None:
+        """Removes a directory that has no manifest, unless it holds files that no save has written."""
+        with contextlib.suppress(OSError):
+            for name in (*self.parts(), DRAFT, "lock"):
+                (self.path / name).unlink(missing_ok=True)
+            self.path.rmdir()
 
     def _remove_all_but(self, needed: set[str]) -> None:
         for name in self.parts() - needed:

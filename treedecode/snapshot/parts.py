@@ -1,4 +1,4 @@
-"""A part: some pages of one layer, as a safetensors file.
+"""Reads and writes parts. A part is a safetensors file that holds some pages of one layer.
 
 It is streamed with plain reads and writes, because the library holds whole files in memory, or maps them, which turns
 a disk error into a crash. Each page has a checksum, so that a rank can read and check only its own.
@@ -21,12 +21,12 @@ from ..kernels.layout import Layout
 
 DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "I8", "float8_e4m3": "F8_E4M3"}
 CHECKSUM = np.dtype("<u8")
-SYNC_BYTES = 1 << 28  # so that no single wait for the disk is long
-Pages = dict[str, np.ndarray]  # as from `Layout.new_pages`
+SYNC_BYTES = 1 << 28  # Syncing this often keeps each wait for the disk short.
+Pages = dict[str, np.ndarray]  # `Layout.new_pages` makes these.
 
 
 def _header(layout: Layout, pages: range) -> tuple[bytes, dict[str, int]]:
-    """The bytes that the file begins with, and where in the file each tensor does. "end" is the file's size."""
+    """Returns the file's header and each tensor's offset in the file. The offset "end" is the file's size."""
     shapes = {"checksums": ("U64", CHECKSUM.itemsize, [len(pages)])}
     for name, size in layout.row_bytes.items():
         dtype, item = ("F32", 4) if name == "scales" else (DTYPES[layout.dtype], layout.item_bytes)
@@ -50,7 +50,7 @@ def _page_checksum(pages: Pages, index: int) -> int:
 
 
 def write_part(path: Path, layout: Layout, pages: range, chunks: Iterator[Pages]) -> str:
-    """Returns the part's checksum, once it is on the disk."""
+    """Writes and syncs the part, and returns its checksum."""
     head, offsets = _header(layout, pages)
     checksums: list[int] = []
     unsynced = 0
@@ -77,12 +77,12 @@ class PartReader(contextlib.AbstractContextManager["PartReader"]):
         self._path, self._pages = path, pages
         head, self._offsets = _header(layout, pages)
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a pipe in its place would hang
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a named pipe would otherwise hang.
         except FileNotFoundError:
             raise SnapshotError(f"the part {path} is missing: copy a snapshot's whole directory") from None
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
-            os.set_blocking(self._descriptor, True)  # Lustre would otherwise fail reads that have to wait
+            os.set_blocking(self._descriptor, True)  # Lustre would otherwise fail reads that have to wait.
             if (size := os.fstat(self._descriptor).st_size) != self._offsets["end"]:
                 raise self._damaged(f"it has {size} bytes and should have {self._offsets['end']}")
             found = os.pread(self._descriptor, len(head) + len(pages) * CHECKSUM.itemsize, 0)

@@ -1,4 +1,4 @@
-"""A save or a load in progress. Its disk work runs on a thread of each rank, so the ranks go on serving."""
+"""Runs a save or a load. Each rank does its disk work on a thread, so that it can go on serving."""
 
 import threading
 import time
@@ -9,9 +9,9 @@ from ..errors import BY_NAME, Error, SnapshotError
 
 STALL_SECONDS = 600
 YIELD_SECONDS = 5e-4
-Tick = Callable[[], None]  # a task calls this whenever it has got further
+Tick = Callable[[], None]  # A task calls this whenever it makes progress.
 Task = Callable[[Tick], Any]
-# Runs alike on every rank. It yields each rank's next task or None, and is sent all ranks' plain results.
+# Every rank runs the same generator. It yields the rank's next task or None, and receives the results of all ranks.
 Steps = Generator[Task | None, list[Any], Any]
 
 
@@ -43,12 +43,12 @@ class Worker(threading.Thread):
         if self.cancelled:
             raise Cancelled
         if time.monotonic() - self._last_tick > YIELD_SECONDS:
-            time.sleep(0)  # hands the interpreter to the thread that serves clients, which would wait 5 ms for it
+            time.sleep(0)  # This releases the GIL, for which the thread that serves clients would wait 5 ms.
             self._last_tick = time.monotonic()
 
-    def ended(self, patience: float) -> bool:
-        """Also true of a worker that is stuck in the file system, which will do nothing more if it ever returns."""
-        self.join(patience)
+    def ended(self, timeout: float) -> bool:
+        """A worker that is stuck in the file system counts as ended. It does nothing more if it ever returns."""
+        self.join(timeout)
         if self.is_alive() and time.monotonic() - self._last_tick > STALL_SECONDS:
             self.cancelled, self.error = True, SnapshotError(f"the file system has not answered for {STALL_SECONDS} s")
             return True
@@ -65,17 +65,17 @@ class Transfer:
     def busy_here(self) -> bool:
         return self._worker.is_alive()
 
-    def advance(self, patience: float) -> bool:
-        """Collective. Returns whether all is done. A refusal on any rank is raised on all."""
+    def advance(self, timeout: float) -> bool:
+        """Returns whether the transfer is done. The call is collective, and one rank's error is raised on all."""
         worker = self._worker
-        ended, error = worker.ended(patience), worker.error
+        ended, error = worker.ended(timeout), worker.error
         if error and not isinstance(error, Error):
             raise error
         endings, problems = zip(*self._gather([ended, error and [type(error).__name__, str(error)]]), strict=True)
         problem = next(filter(None, problems), None)
         worker.cancelled |= bool(problem)
         if not all(endings):
-            time.sleep(patience if ended else 0)
+            time.sleep(timeout if ended else 0)
             return False
         try:
             if problem:
