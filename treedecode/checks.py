@@ -1,5 +1,6 @@
-"""Checks of plain arguments, with messages that name the argument."""
+"""Checks plain arguments, and raises errors that name the argument."""
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -14,11 +15,18 @@ import numpy as np
 from .errors import InvalidRequest
 
 MAX_NAME_LENGTH = 255
+NOT_NUMBERS = bool, np.timedelta64  # Both count as `numbers.Integral`.
+
+
+class _Shortener(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print an integer of thousands of digits."""
+        return repr(x) if (bits := x.bit_length()) <= 128 else f"<{'negative ' * (x < 0)}integer of {bits} bits>"
 
 
 def shown(value: Any) -> str:
-    """A short, printable form of whatever a caller sent."""
-    shortener = reprlib.Repr()
+    """Returns a short, printable form of whatever a caller sent."""
+    shortener = _Shortener()
     shortener.maxstring = shortener.maxother = 80
     return shortener.repr(value)
 
@@ -28,7 +36,7 @@ def printable(text: str) -> str:
 
 
 def nests_deeper(value: Any, levels: int) -> bool:
-    """Whether a list or dict has more than so many levels of them, itself included."""
+    """Returns whether lists and dicts nest more than `levels` deep. `value` itself is the first level."""
     level = [value]
     for _ in range(levels):
         members = (member for outer in level for member in (outer.values() if isinstance(outer, dict) else outer))
@@ -41,24 +49,27 @@ def nests_deeper(value: Any, levels: int) -> bool:
 def integer(what: str, value: Any, low: int, high: int) -> int:
     if type(value) is int and low <= value <= high:
         return value
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and low <= int(value) <= high:
+    if isinstance(value, numbers.Integral) and not isinstance(value, NOT_NUMBERS) and low <= int(value) <= high:
         return int(value)
     raise InvalidRequest(f"{what} must be an integer from {low} to {high}, not {shown(value)}")
 
 
 def number(what: str, value: Any) -> float:
-    """A finite number, which may come wrapped in an array of no dimensions."""
-    if getattr(value, "shape", None) == ():
-        value = value.item()
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
-        return float(value)
-    raise InvalidRequest(f"{what} must be a finite number, not {shown(value)}")
+    """Accepts a finite number, also inside an array of no dimensions."""
+    if type(value) is float and math.isfinite(value):
+        return value
+    with contextlib.suppress(OverflowError, RuntimeError, TypeError):  # Huge integers and odd arrays do not convert.
+        if getattr(value, "ndim", None) == 0 and not np.ma.is_masked(value):
+            value = value.item()
+        if isinstance(value, numbers.Real) and not isinstance(value, NOT_NUMBERS) and math.isfinite(value):
+            return float(value)
+    raise InvalidRequest(f"{what} must be a finite number that fits a float, not {shown(value)}")
 
 
 def seconds(what: str, value: Any) -> float:
-    if not 0 < number(what, value) <= 1e6:
+    if not 0 < (count := number(what, value)) <= 1e6:
         raise InvalidRequest(f"{what} must be a number of seconds above 0 and at most a million, not {shown(value)}")
-    return float(value)
+    return count
 
 
 def flag(what: str, value: Any) -> bool:

@@ -134,7 +134,8 @@ def test_forks_with_retain_restore_within_the_memory_that_they_used(start, rng):
     with start(cache_size="6MiB", restore=True) as store:
         assert used_bytes(store) <= used
         for name in expected:  # Writing to one fork leaves those alone that share its last page.
-            assert window(seq := store.open(name)) == expected[name]
+            seq = store.open(name)
+            assert window(seq) == expected[name]
             grow(seq, rng, 64)
             seq.free()
 

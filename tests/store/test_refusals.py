@@ -1,5 +1,7 @@
 """Bad input names its cause, changes nothing, and leaves the store working."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from support import assert_exact, refused, step_for, tokens_for, used_bytes
@@ -10,6 +12,7 @@ def ones(*shape, dtype=np.float32):
 
 
 Q, K = ones(1, 4, 8), ones(1, 2, 8)
+HUGE = 10**5000  # Python refuses to print so many digits.
 BAD_CALLS = [
     (r"k must have shape \[tokens, 2, 8\]", lambda store, seq: seq.append(ones(1, 3, 8), K)),
     (r"k must have shape", lambda store, seq: seq.append(ones(2, 8), ones(2, 8))),
@@ -29,6 +32,17 @@ BAD_CALLS = [
     ("at=101", lambda store, seq: seq.decode(Q, K, K, at=101)),
     ("unknown option 'casual': did you mean causal", lambda store, seq: seq.decode(Q, K, K, casual=False)),
     ("scale must be a finite number", lambda store, seq: seq.attend(Q, scale=np.nan)),
+    ("scale must be a finite number .* <integer of 16610 bits>", lambda store, seq: seq.attend(Q, scale=HUGE)),
+    ("softcap must be a finite number", lambda store, seq: seq.attend(Q, softcap=Fraction(HUGE, 3))),
+    ("scale must be a finite number", lambda store, seq: seq.attend(Q, scale=np.ma.masked)),
+    ("window must be .* <negative integer of 16610 bits>", lambda store, seq: seq.attend(Q, window=-HUGE)),
+    ("window must be an integer", lambda store, seq: seq.attend(Q, window=np.timedelta64(1, "s"))),
+    ("alibi must hold numbers that fit 64 bits", lambda store, seq: seq.attend(Q, alibi=[1, 2, 3, HUGE])),
+    ("depths must hold numbers that fit 64 bits", lambda store, seq: seq.attend(Q, depths=[2**64])),
+    (r"metadata must be a dict, not \[<integer", lambda store, seq: seq.fork(metadata=[HUGE])),
+    ("metadata must hold only what JSON can", lambda store, seq: seq.fork(metadata={"a": HUGE})),
+    ("mask holds a masked array", lambda store, seq: seq.attend(Q, mask=[np.ma.masked_array([True], [True])])),
+    ("depths must have .* integer dtype", lambda store, seq: seq.attend(Q, depths=np.zeros(1, [("point", "f4")]))),
     ("causal must be True or False", lambda store, seq: seq.attend(Q, causal="no")),
     ("window must be an integer from 1 to", lambda store, seq: seq.attend(Q, window=0)),
     ("softcap must be positive", lambda store, seq: seq.decode(Q, K, K, softcap=-1)),

@@ -1,4 +1,4 @@
-"""A sequence's metadata, which travels and is stored as JSON text."""
+"""Checks a sequence's metadata, which is sent and stored as JSON text."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ MAX_BYTES, MAX_DEPTH = 64 << 10, 16
 
 
 def metadata_text(metadata: Any) -> str:
-    """Refuses what would not come back equal."""
+    """Returns the JSON text, and refuses metadata that would not come back equal from it."""
     metadata = {} if metadata is None else metadata
     if not isinstance(metadata, dict):
         raise InvalidRequest(f"metadata must be a dict, not {checks.shown(metadata)}")

@@ -1,5 +1,6 @@
-"""One view of NumPy, CuPy and torch arrays. Neither CuPy nor torch is imported: a caller who has their arrays has."""
+"""Gives NumPy, CuPy and torch arrays one interface. It never imports CuPy or torch, but uses the caller's import."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,14 @@ import numpy as np
 from ..errors import InvalidRequest
 from ..kernels.abi import DTYPE_CODES, NUMPY_DTYPES
 
-# Kernels read and write these; other float types go through float32.
+# The kernels read and write these dtypes. Other float dtypes are converted to float32.
 KERNEL_DTYPES = {NUMPY_DTYPES[name]: name for name in ("float32", "float16", "bfloat16", "float64")}
 KERNEL_CODES = {dtype: DTYPE_CODES[name] for dtype, name in KERNEL_DTYPES.items()}
-HOST_CODES = KERNEL_CODES | {np.dtype(name): DTYPE_CODES[name] for name in ("bool", "int32")}  # with those of options
+HOST_CODES = KERNEL_CODES | {np.dtype(name): DTYPE_CODES[name] for name in ("bool", "int32")}  # Options need two more.
 
 
 class HostTensor:
-    """An array in host memory. `like` is what the caller passed, and so what results must resemble."""
+    """An array in host memory. `like` is the caller's array, whose library, device and dtype the results take."""
 
     __slots__ = ("array", "like", "shape")
     on_gpu = False
@@ -56,7 +57,7 @@ class GpuTensor:
     ) -> None:
         self.source, self.like, self.is_torch = source, like, is_torch
         self.device, self.shape, self.fields = device, shape, fields
-        self.index = index  # the subscripts that lead from `source` to this view, applied only if it is downloaded
+        self.index = index  # These subscripts lead from `source` to this view. Only `to_host` applies them.
 
     def _view(self, offset: int, shape: tuple[int, ...], subscript: Any) -> "GpuTensor":
         fields = self.fields[0] + offset * self.fields[1], *self.fields[-1 - len(shape) :]
@@ -92,13 +93,15 @@ def as_tensor(what: str, array: Any) -> Tensor:
 
 
 def find_reader(what: str, kind: type) -> Callable[[str, Any], Tensor]:
-    """Refuses a type that is no library's array."""
+    """Returns the function that reads arrays of this type, and refuses any other type."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if issubclass(kind, np.ma.MaskedArray):
         raise InvalidRequest(f"{what} is a masked array, whose mask would be ignored: pass a plain one")
     if issubclass(kind, np.ndarray):
-        _readers[kind] = _from_numpy
+        _readers[kind] = _from_numpy if kind is np.ndarray else lambda what, array: _from_numpy(what, np.asarray(array))
     elif torch and issubclass(kind, torch.Tensor):
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+            raise InvalidRequest(f"{what} is a {kind.__name__}, which only stands for its values: pass a plain tensor")
         for dtype, name in KERNEL_DTYPES.items():
             _torch_dtypes[getattr(torch, name)] = DTYPE_CODES[name], dtype.itemsize
         _readers[kind] = _from_torch
@@ -129,38 +132,59 @@ def _check_float(what: str, dtype: np.dtype) -> None:
         raise InvalidRequest(f"{what} must hold floating-point numbers, not dtype {dtype}")
 
 
-_torch_dtypes: dict[Any, tuple[int, int]] = {}  # the code and the size
+_torch_dtypes: dict[Any, tuple[int, int]] = {}  # Each maps to its code and its size in bytes.
 
 
 def _from_torch(what: str, array: Any) -> Tensor:
     source = array
-    if array.dtype not in _torch_dtypes:
-        if not array.is_floating_point():
-            raise InvalidRequest(f"{what} must hold floating-point numbers, not dtype {array.dtype}")
-        source = array.float()
-    if source.is_cuda:
+    try:
+        if array.dtype not in _torch_dtypes or array.is_neg():
+            if not array.is_floating_point():
+                raise InvalidRequest(f"{what} must hold floating-point numbers, not dtype {array.dtype}")
+            source = (array if array.dtype in _torch_dtypes else array.float()).resolve_neg()
+        pointer, is_cuda = source.data_ptr(), source.is_cuda
+        if not (pointer and (is_cuda or source.is_cpu)):
+            check_dense(what, array)
+        if not is_cuda:
+            return HostTensor(_torch_to_numpy(source), array)
         code, item_bytes = _torch_dtypes[source.dtype]
-        fields = source.data_ptr(), *[stride * item_bytes for stride in source.stride()], code
+        fields = pointer, *[stride * item_bytes for stride in source.stride()], code
         return GpuTensor(source, array, True, source.get_device(), source.shape, fields)
-    if not source.is_cpu:
-        raise InvalidRequest(f"{what} is on the torch device {source.device}: move it to the CPU or an NVIDIA GPU")
-    return HostTensor(_torch_to_numpy(source), array)
+    except InvalidRequest:
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:  # Looking for the cause only now keeps the usual path fast.
+        check_dense(what, array)
+        raise InvalidRequest(f"{what} is a tensor that torch cannot convert: {error}") from error
+
+
+def check_dense(what: str, tensor: Any) -> None:
+    """Refuses a torch tensor whose values are not a strided array in the memory of the CPU or an NVIDIA GPU."""
+    if tensor.is_nested:
+        raise InvalidRequest(f"{what} is a nested tensor: pass a plain one, or for a batch the list from unbind()")
+    if tensor.layout != sys.modules["torch"].strided:
+        raise InvalidRequest(f"{what} has the layout {tensor.layout}: convert it with to_dense()")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise InvalidRequest(f"{what} is on the torch device {tensor.device}: move it to the CPU or an NVIDIA GPU")
+    with contextlib.suppress(RuntimeError, ValueError):
+        if tensor.data_ptr() or not tensor.numel():
+            return
+    raise InvalidRequest(f"{what} is a tensor without storage, as under vmap or once its storage is freed")
 
 
 def _torch_to_numpy(tensor: Any) -> np.ndarray:
     torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=tensor.requires_grad)
 
 
 def kind_of(like: Any) -> tuple[Any, ...]:
-    """Arrays of one kind can share a result."""
+    """Arrays of the same kind can share one result array."""
     return type(like), like.dtype, like.device
 
 
 def empty_like(like: Any, shape: tuple[int, ...], float32: bool = False) -> Any:
-    """A new array with the library and device of `like`, and its dtype unless `float32`."""
+    """Returns a new array with the library and device of `like`, and with its dtype unless `float32` is set."""
     if isinstance(like, np.ndarray):
         return np.empty(shape, np.float32 if float32 else like.dtype)
     if hasattr(like, "new_empty"):
@@ -170,7 +194,7 @@ def empty_like(like: Any, shape: tuple[int, ...], float32: bool = False) -> Any:
 
 
 def zeros_beside(tensor: Tensor, shape: tuple[int, ...]) -> Any:
-    """In the memory and the dtype in which the kernels find `tensor`."""
+    """Returns zeros on the device and in the dtype in which the kernels read `tensor`."""
     if isinstance(tensor, HostTensor):
         return np.zeros(shape, tensor.array.dtype)
     if tensor.is_torch:
@@ -180,7 +204,7 @@ def zeros_beside(tensor: Tensor, shape: tuple[int, ...]) -> Any:
 
 
 def from_host(like: Any, result: np.ndarray, keep_dtype: bool = False) -> Any:
-    """`result`, which nobody else holds, with the library and device of `like`, and its dtype unless `keep_dtype`."""
+    """Gives `result` the library, device and, unless `keep_dtype` is set, dtype of `like`. It may share its memory."""
     if isinstance(like, np.ndarray):
         return result if keep_dtype or result.dtype == like.dtype else result.astype(like.dtype)
     if hasattr(like, "new_empty"):
@@ -195,5 +219,5 @@ def from_host(like: Any, result: np.ndarray, keep_dtype: bool = False) -> Any:
 
 
 def cast_like(like: Any, result: Any) -> Any:
-    """A GPU result in the dtype of `like`, which the kernels may not know."""
+    """Converts a GPU result to the dtype of `like`, which the kernels may not support."""
     return result.to(like.dtype) if hasattr(like, "new_empty") else result.astype(like.dtype, copy=False)
