@@ -72,6 +72,14 @@ def seconds(what: str, value: Any) -> float:
     return count
 
 
+def entries(what: str, value: Any) -> list[Any] | None:
+    """Splits a list or an array along its first axis. Returns None for a single value."""
+    try:
+        return list(value) if isinstance(value, list | tuple) or np.ndim(value) else None
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InvalidRequest(f"{what} cannot be split into entries: pass a list or a plain, dense array") from error
+
+
 def flag(what: str, value: Any) -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)

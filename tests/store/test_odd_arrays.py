@@ -53,6 +53,16 @@ def test_odd_tensors_are_refused_with_their_cause(store, rng):
     assert seq.length() == 10
 
 
+def test_odd_tensors_in_place_of_lists_are_refused(store, rng):
+    seq, nested = filled(store, rng, 10), torch.nested.nested_tensor([torch.ones(1, 5)])
+    step = [[array] for array in step_for(rng, seq, 4)]
+    for name, value in {"at": nested, "mask": nested, "depths": nested, "blocks": (64, nested)}.items():
+        with refused(naming=f"{name} cannot be split"):
+            store.decode([seq], *step, **{name: value})
+    with refused(naming="retain cannot be split"):
+        filled(store, rng, 0, retain=nested)
+
+
 def test_subclasses_and_lazy_views_give_the_plain_result(store, rng):
     class Tagged(np.ndarray):
         def astype(self, *arguments, **keywords):

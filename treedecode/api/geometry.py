@@ -117,7 +117,8 @@ class Geometry:
 
 
 def _retained(retain: Any, layers: int) -> tuple[int | None, ...]:
-    by_layer = list(retain) if isinstance(retain, list | tuple) or np.ndim(retain) == 1 else [retain] * layers
+    if (by_layer := checks.entries("retain", retain)) is None:
+        by_layer = [retain] * layers
     if len(by_layer) != layers:
         raise InvalidRequest(f"retain must be one number or one for each of {layers} layers, not {len(by_layer)}")
     return tuple(None if count is None else checks.integer("retain", count, 1, MAX_TOKENS) for count in by_layer)
@@ -125,5 +126,8 @@ def _retained(retain: Any, layers: int) -> tuple[int | None, ...]:
 
 def _dtype_name(dtype: Any) -> str:
     """Takes a name, or a NumPy, ml_dtypes, CuPy or torch dtype."""
-    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    try:
+        name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    except (RuntimeError, ValueError):  # A huge integer cannot be printed.
+        name = checks.shown(dtype)
     return checks.choice("dtype", "float8_e4m3" if name == "float8_e4m3fn" else name, CACHE_DTYPES)

@@ -99,9 +99,9 @@ def _per_sequence(mask: Any, depths: Any, blocks: Any, count: int) -> tuple[list
     def entries(what: str, value: Any) -> list[Any]:
         if value is None:
             return [None] * count
-        if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) or len(value) != count:
+        if (found := checks.entries(what, value)) is None or len(found) != count:
             raise InvalidRequest(f"{what} of a batch must hold one entry for each of {count} sequences")
-        return list(value)
+        return found
 
     if getattr(depths, "ndim", None) == 1 or (isinstance(depths, list | tuple) and all(map(np.isscalar, depths))):
         depths = [depths] * count

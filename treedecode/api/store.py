@@ -4,8 +4,6 @@ import itertools
 import threading
 from typing import Any, TypeVar
 
-import numpy as np
-
 from .. import checks
 from ..errors import InvalidRequest
 from . import slicing
@@ -86,7 +84,8 @@ class Store:
             raise InvalidRequest(f"seqs must be a list of sequences, not {checks.shown(seqs)}")
         if any(seq._driver is not self._driver for seq in seqs):
             raise InvalidRequest("a sequence of the batch belongs to another store: open it through this one")
-        lengths = list(at) if isinstance(at, list | tuple) or np.ndim(at) == 1 else [at] * len(seqs)
+        if (lengths := checks.entries("at", at)) is None:
+            lengths = [at] * len(seqs)
         columns: dict[str, list[Any]] = {"q": _unstack("q", q), "k": _unstack("k", k)}
         if seqs and seqs[0].values_in_keys:
             given = v if isinstance(v, list | tuple) else [v] * len(columns["k"])
