@@ -62,7 +62,13 @@ def to_numpy(array):
 def assert_close(result, expected, dtype):
     result = to_numpy(result)
     assert result.shape == expected.shape
-    assert reference.relative_error(result, expected) < reference.ERROR_BOUNDS[dtype]
+    assert reference.relative_error(result, expected) < reference.ERROR_BOUNDS[dtype], worst_row(result, expected)
+
+
+def worst_row(result, expected):
+    errors = reference.row_errors(result, expected)
+    index = tuple(map(int, np.unravel_index(np.argmax(errors), errors.shape)))
+    return f"the worst row is {index}, wrong by {errors[index]:.1e}: {result[index]} should be {expected[index]}"
 
 
 def assert_exact(seq, q, result, layer=0, **options):

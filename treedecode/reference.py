@@ -10,16 +10,20 @@ def attention(q: Any, k: Any, v: Any, **options: Any) -> tuple[np.ndarray, np.nd
     """Returns the output [tokens, q_heads, value_dim] and the natural log of the denominator [tokens, q_heads]."""
     out, lse = np.zeros((*q.shape[:2], v.shape[2])), np.zeros(q.shape[:2])
     group = q.shape[1] // k.shape[1]
-    for head, (head_weights, lse[:, head]) in enumerate(_softmax_by_head(q, k, **options)):
+    for head, (head_weights, visible, lse[:, head]) in enumerate(_softmax_by_head(q, k, **options)):
         if head % group == 0:
             values = v[:, head // group].astype(np.float64)
+            finite = np.isfinite(values)
+            values[~finite] = 0
         out[:, head] = head_weights @ values
+        if not finite.all():  # A weight of zero would not keep these out of the rows that do not see them.
+            out[:, head][visible.astype(np.float32) @ ~finite > 0] = np.nan
     return out, lse
 
 
 def weights(q: Any, k: Any, **options: Any) -> np.ndarray:
     """[tokens, q_heads, length]."""
-    return np.stack([head_weights for head_weights, _ in _softmax_by_head(q, k, **options)], axis=1)
+    return np.stack([head_weights for head_weights, _, _ in _softmax_by_head(q, k, **options)], axis=1)
 
 
 def _softmax_by_head(
@@ -35,7 +39,8 @@ def _softmax_by_head(
     mask: Any = None,
     depths: Any = None,
     blocks: tuple[int, Any] | None = None,
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yields each head's weights, which keys each of its queries sees, and its log-sum-exp."""
     (tokens, q_heads, head_dim), length, group = q.shape, len(k), q.shape[1] // k.shape[1]
     query_at, key_at = np.arange(length - tokens, length)[:, None], np.arange(length)
     visible = key_at <= query_at if causal else np.ones((tokens, length), bool)
@@ -50,28 +55,40 @@ def _softmax_by_head(
     for head in range(q_heads):
         if head % group == 0:
             keys = k[:, head // group].astype(np.float64)
-        scores = (head_dim**-0.5 if scale is None else scale) * q[:, head].astype(np.float64) @ keys.T
-        if softcap is not None:
-            scores = softcap * np.tanh(scores / softcap)
-        if alibi is not None:
-            scores -= float(alibi[head]) * abs(query_at - key_at)
+        bias = np.zeros((tokens, length)) if alibi is None else -float(alibi[head]) * abs(query_at - key_at)
         if mask is not None:
             own = np.asarray(mask)[head] if np.ndim(mask) == 3 else np.asarray(mask)
-            scores[:, length - own.shape[1] :] += np.where(own, 0, -np.inf) if own.dtype == bool else own
+            bias[:, length - own.shape[1] :] += np.where(own, 0, -np.inf) if own.dtype == bool else own
+        seen = visible & (bias != -np.inf)
         sink = np.full((tokens, 1), -np.inf if sinks is None else float(sinks[head]))
-        scores = np.hstack([np.where(visible, scores, -np.inf), sink])
-        largest = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float64).min)
-        terms = np.exp(scores - largest)
-        denominator = terms.sum(axis=1, keepdims=True)
-        with np.errstate(divide="ignore"):
+        with np.errstate(divide="ignore", invalid="ignore"):  # A row may see no key, or one that is not finite.
+            scores = (head_dim**-0.5 if scale is None else scale) * q[:, head].astype(np.float64) @ keys.T
+            if softcap is not None:
+                scores = softcap * np.tanh(scores / softcap)
+            scores = np.hstack([np.where(seen, scores + bias, -np.inf), sink])
+            largest = scores.max(axis=1, keepdims=True, initial=np.finfo(np.float64).min)
+            terms = np.exp(scores - largest)
+            denominator = terms.sum(axis=1, keepdims=True)
             lse = (largest + np.log(denominator))[:, 0]
-        yield terms[:, :-1] / np.where(denominator == 0, 1, denominator), lse
+        yield np.where(seen, terms[:, :-1] / np.where(denominator == 0, 1, denominator), 0), seen, lse
+
+
+def row_errors(result: Any, expected: np.ndarray) -> np.ndarray:
+    """The relative L2 error of each row along the last axis, which is usually one token's output for one head.
+
+    A row of a few numbers can cancel to almost zero, and its rounding error does not shrink with it. So no row's norm
+    counts as less than the root mean square of all rows' norms, divided by the row's width.
+    """
+    differences = np.linalg.norm(np.asarray(result).astype(np.float64) - expected, axis=-1)
+    norms = np.linalg.norm(expected, axis=-1)
+    floor = np.sqrt(np.mean(norms**2)) / expected.shape[-1] if expected.any() else 1.0
+    return differences / np.maximum(norms, floor)
 
 
 def relative_error(result: Any, expected: np.ndarray) -> float:
-    """Relative L2 error over a whole result. NaN in the result gives NaN, which is below no bound."""
-    difference = float(np.linalg.norm(np.asarray(result).astype(np.float64) - expected))
-    return difference / (float(np.linalg.norm(expected)) or 1.0)
+    """The error of the worst row, or of the whole result if that is larger. NaN gives NaN, which is below no bound."""
+    whole = row_errors(np.ravel(result), expected.ravel())
+    return float(np.max(row_errors(result, expected), initial=whole))
 
 
 # What "exact" promises, by the looser of the cache's and the result's dtype.

@@ -8,9 +8,10 @@ from math import log
 
 import numpy as np
 import pytest
-from support import DTYPES, Form, assert_exact, column, forms, normal, refused, step_for, used_bytes
+from support import DTYPES, Form, assert_close, assert_exact, column, forms, normal, refused, step_for, used_bytes
 
 import treedecode
+from treedecode import reference
 
 form = forms
 
@@ -109,6 +110,86 @@ def test_stale_memory_is_not_read(store, dtype, dims):
     truncated.append(poison, poison)
     truncated.truncate(13)
     assert form.attend(truncated, column([0]))[0][0, 0, 0] == form.near(6)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("tokens", [4, 100])
+def test_a_bad_value_leaves_earlier_rows_alone(form, tokens, bad):
+    k, v = column([0] * tokens), column([*range(tokens - 1), bad])
+    seq = form.stored(k[:0], v[:0])
+    out = seq.decode(*map(form.padded, (k, k, v))).astype(np.float64)
+    for found in (out, reference.attention(k, k, v)[0]):
+        assert found[:-1, 0, 0] == form.near(np.arange(tokens - 1) / 2)
+        assert not np.isfinite(found[-1, 0, 0])
+
+
+def hiding_options(rng, way, tokens, heads, length):
+    visible = rng.random((heads, tokens, length - 20)) < 0.3
+    return {
+        "causal": {},
+        "window": {"window": length - 100 - tokens // 2},  # Only the first half of the queries see key 100.
+        "boolean mask": {"mask": visible, "causal": False},
+        "float mask": {"mask": np.where(visible, 0.5, -np.inf).astype(np.float32)},
+        "all variants": {
+            "blocks": (7, rng.random((-(-tokens // 7), -(-length // 7))) < 0.5),
+            "depths": rng.integers(0, tokens, tokens),
+            "window": length - 100 - tokens // 2,
+            "softcap": 30,
+            "alibi": np.full(heads, 0.01, np.float32),
+            "sinks": np.ones(heads, np.float32),
+        },
+    }[way]
+
+
+def assert_close_where_finite(result, expected, dtype):
+    result, finite = result.astype(np.float64), np.isfinite(expected)
+    np.testing.assert_array_equal(np.isfinite(result), finite)
+    assert_close(np.where(finite, result, 0), np.where(finite, expected, 0), dtype)
+
+
+# Two and eight queries run the decode kernels, and 150 the prefill kernels. The caches reach each of those on a GPU.
+@pytest.mark.parametrize("way", ["causal", "window", "boolean mask", "float mask", "all variants"])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "value_dim"),
+    [
+        ("float32", 24, 24),
+        ("bfloat16", 128, 128),
+        ("float16", 64, 64),
+        ("float16", 96, 40),
+        ("int8", 64, 64),
+        ("float8_e4m3", 128, 128),
+        ("bfloat16", 320, 256),
+    ],
+)
+def test_bad_numbers_reach_only_the_rows_that_see_them(store, rng, dtype, head_dim, value_dim, way):
+    length, latent = 601, head_dim > 256
+    seq = store.create(kv_heads=2, head_dim=head_dim, value_dim=value_dim, values_in_keys=latent, dtype=dtype)
+    for tokens, bad in [(2, np.nan), (8, -np.inf), (150, np.inf), (150, np.nan)]:
+        q, k, v = step_for(rng, seq, 4, length)
+        q, options = q[-tokens:], hiding_options(rng, way, tokens, 4, length)
+        for index, position in enumerate([100] if "window" in options else [length - 1, length - tokens // 2]):
+            k[position, 0, 3] = bad
+            (k if latent else v)[position, 1, 17 * index + 2] = bad
+        seq.truncate(0)
+        seq.append(k, v)
+        stored = seq.read()
+        expected, expected_lse = reference.attention(q, *stored, **options)
+        out, lse = seq.attend(q, return_lse=True, **options)
+        assert_close_where_finite(out, expected, dtype)
+        np.testing.assert_allclose(lse, expected_lse, rtol=1e-5, atol=1e-4)
+        assert_close_where_finite(seq.weights(q, **options), reference.weights(q, stored[0], **options), dtype)
+        if way in ("causal", "window"):
+            assert np.isfinite(out[0 if way == "causal" else -1].astype(np.float64)).all()
+            assert latent or not np.isfinite(out[-1 if way == "causal" else 0, 2:, 2].astype(np.float64)).any()
+
+
+@pytest.mark.parametrize("factor", [0, 1.02, np.nan])
+def test_one_wrong_row_among_many_is_noticed(rng, factor):
+    expected = rng.standard_normal((4096, 8, 64)) / np.sqrt(np.arange(1, 4097))[:, None, None]
+    result = expected.copy()
+    result[4000, 5] *= factor
+    with pytest.raises(AssertionError, match=r"worst row is \(4000, 5\)"):
+        assert_close(result, expected, "bfloat16")
 
 
 def test_a_full_cache_changes_nothing(store, rng):

@@ -86,5 +86,5 @@ TRAFFIC_CASES = {name: case for name, case in (CASES | PREFILL_CASES).items() if
 def checked_error(method: str, result: Any, expected: np.ndarray, dtype: str, slack: int = 1) -> float:
     error = reference.relative_error(result, expected)
     if not error < slack * reference.ERROR_BOUNDS[dtype]:
-        raise Error(f"{method} is wrong by {error:.1e} (relative L2), so its time would mean nothing")
+        raise Error(f"{method} is wrong by {error:.1e} in its worst row, so its time would mean nothing")
     return error

@@ -126,7 +126,14 @@ SHARED_CODE float biased(Scene scene, const Row* row, int position, float score)
   const char* entry =
       row_of(&sight->mask, row->token, row->head) + (sight->mask_keys + position) * sight->mask.dim_stride;
   if (sight->mask.dtype == BOOL) return *entry ? score : minus_infinity();
-  return score + load_number(entry, sight->mask.dtype);
+  float bias = load_number(entry, sight->mask.dtype);
+  return bias == minus_infinity() ? bias : score + bias;  // Adding -inf would not hide a score of NaN or +inf.
+}
+
+// A hidden key has weight zero, but zero times an infinite or NaN value is NaN. So in a masked tile, every kernel asks
+// this before it lets such a value reach a row.
+SHARED_CODE int is_visible(Scene scene, const Row* row, int position) {
+  return biased(scene, row, position, 0) != minus_infinity();
 }
 
 // How many of the first `pages` local pages begin before a position counted from the sequence's start.

@@ -31,15 +31,6 @@ typedef struct {
 
 static int divide_up(long long a, long long b) { return (a + b - 1) / b; }
 
-void td_load_query(const Task* task, const Row* row, float* target, int stride) {
-  const Array* q = &task->scene.work->q;
-  const char* query = row_of(q, row->token, row->head);
-  int dim = 0;
-  for (; dim < task->scene.step->head_dim; dim++)
-    target[dim * stride] = load_number(query + dim * q->dim_stride, q->dtype);
-  for (; dim < task->layout->key_dim; dim++) target[dim * stride] = 0;
-}
-
 // Stores the new tokens, lists the units, and returns the number of tiles they will visit.
 static long long plan_units(const Step* step, const Layout* layout, const Work* works, const Sight* sights, int threads,
                             int stripes, Unit* unit) {

@@ -16,6 +16,8 @@ typedef struct {
   Row rows[ROW_GROUP];
 } Running;
 
+INLINE int bytes_of(int dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT16 || dtype == BFLOAT16 ? 2 : 1; }
+
 // One core cannot keep memory busy on the hardware prefetcher alone, which stops at every 4 KiB boundary.
 // Requests for the next tile are spread evenly through the arithmetic on this one.
 INLINE void prefetch(const char** next, int bytes) {
@@ -65,16 +67,19 @@ INLINE void soften(Floats* scores, Running* running, int dims) {
   running->denominator += sum;
 }
 
-// Adds the weighted values of `vectors` vectors of dims, from `dim` on.
-INLINE void weigh_values(const char* values, const float* weights, int tokens, int dim, int vectors, int dims,
-                         int stride, int dtype, int item_bytes, const char** next, Running* running) {
+// Adds the weighted values of `vectors` vectors of dims, from `dim` on. If `visible` is not null, it is laid out as the
+// weights are, and says which of them to use.
+INLINE void weigh_values(const char* values, const float* weights, const char* visible, int tokens, int dim,
+                         int vectors, int dims, int stride, int dtype, const char** next, Running* running) {
+  const int item_bytes = bytes_of(dtype);
   Floats sums[ROW_GROUP][VALUE_VECTORS] = {0};
   for (int token = 0; token < tokens; token++) {
     if (*next) prefetch(next, vectors * LANES * item_bytes);
     UNROLL for (int i = 0; i < vectors; i++) {
       Floats value = widen(values + token * stride + (dim + i * LANES) * item_bytes, dtype);
       UNROLL for (int row = 0; row < ROW_GROUP; row++)
-        sums[row][i] = multiply_add(value, splat(weights[token * ROW_GROUP + row]), sums[row][i]);
+        if (!visible || visible[token * ROW_GROUP + row])
+          sums[row][i] = multiply_add(value, splat(weights[token * ROW_GROUP + row]), sums[row][i]);
     }
   }
   UNROLL for (int row = 0; row < ROW_GROUP; row++)
@@ -106,8 +111,6 @@ INLINE void shape_tile(const Task* task, const Running* running, int position, i
   }
 }
 
-INLINE int bytes_of(int dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT16 || dtype == BFLOAT16 ? 2 : 1; }
-
 // A tile's scores, scaled and with every variant applied.
 INLINE void shaped_scores(const Task* task, const char* tile, int position, int seen, const char** next, int dtype,
                           const Running* running, Floats* vectors) {
@@ -125,6 +128,11 @@ INLINE void attend_tile(const Task* task, const char* tile, int position, int se
   float* scores = (float*)vectors;
 
   shaped_scores(task, tile, position, seen, &next, dtype, running, vectors);
+  char flags[TILE_TOKENS * ROW_GROUP];
+  const char* visible = seen == PARTLY_SEEN ? flags : NULL;
+  for (int i = 0; visible && i < TILE_TOKENS * ROW_GROUP; i++)
+    flags[i] =
+        scores[i] != -INFINITY || is_visible(task->scene, &running->rows[i % ROW_GROUP], position + i / ROW_GROUP);
   soften(vectors, running, dims);
   if (item_bytes == 1) apply_scales(scores, scales + 1, dtype);
 
@@ -132,9 +140,9 @@ INLINE void attend_tile(const Task* task, const char* tile, int position, int se
   int tokens = smaller(-position, TILE_TOKENS), dim = 0;
   if (values == tile) next = NULL;  // it has been asked for whole
   for (; dim + VALUE_VECTORS * LANES <= dims; dim += VALUE_VECTORS * LANES)
-    weigh_values(values, scores, tokens, dim, VALUE_VECTORS, dims, stride, dtype, item_bytes, &next, running);
+    weigh_values(values, scores, visible, tokens, dim, VALUE_VECTORS, dims, stride, dtype, &next, running);
   for (; dim < dims; dim += LANES)
-    weigh_values(values, scores, tokens, dim, 1, dims, stride, dtype, item_bytes, &next, running);
+    weigh_values(values, scores, visible, tokens, dim, 1, dims, stride, dtype, &next, running);
   if (item_bytes == 1 && next) prefetch(&next, 2 * TILE_TOKENS * sizeof(float));
 }
 
@@ -152,7 +160,10 @@ INLINE void attend_tiles(const Task* task, int first, int stop, int dtype, Runni
     int position = tile_position(task, index);
     for (int group = 0; group * ROW_GROUP < task->rows; group++) {
       int seen = how_seen(task->scene, &running[group].reach, position, TILE_TOKENS);
-      if (seen != HIDDEN) attend_tile(task, tile, position, seen, group ? tile : next, dtype, &running[group]);
+      const char* ahead = group ? tile : next;
+      // Each call is compiled for its constant, so unmasked tiles pay nothing for masking.
+      if (seen == PLAINLY_SEEN) attend_tile(task, tile, position, PLAINLY_SEEN, ahead, dtype, &running[group]);
+      else if (seen == PARTLY_SEEN) attend_tile(task, tile, position, PARTLY_SEEN, ahead, dtype, &running[group]);
     }
   }
 }
@@ -164,7 +175,7 @@ static TARGET void start_group(const Task* task, int first_row, float* memory, R
   memset(running->numerator, 0, sizeof(float) * ROW_GROUP * layout->value_dim);
   for (int row = 0; row < ROW_GROUP; row++) {
     running->rows[row] = task_row(task, first_row + row);
-    td_load_query(task, &running->rows[row], running->queries + row * layout->key_dim, 1);
+    load_query(task, &running->rows[row], running->queries + row * layout->key_dim, 1);
   }
   for (int lane = 0; lane < LANES; lane++) {
     const Row* row = &running->rows[lane % ROW_GROUP];

@@ -18,8 +18,9 @@ typedef struct {
 } Panel;
 
 // out[i] = keep * out[i] + the sum over j of a[i * i_stride + j * j_stride] * lines[j], for `width` values of i.
+// If `visible` is not null, a row leaves out each j for which its lane of visible[j] has no bits set.
 INLINE void multiply_some(int width, const float* a, int i_stride, int j_stride, const Line* lines, int count,
-                          const Floats* keep, Line* out) {
+                          const Line* visible, const Floats* keep, Line* out) {
   Line sums[BROADCASTS];
   UNROLL for (int i = 0; i < width; i++)
     UNROLL for (int n = 0; n < PANEL_VECTORS; n++) {
@@ -29,19 +30,23 @@ INLINE void multiply_some(int width, const float* a, int i_stride, int j_stride,
   _Pragma("GCC unroll 2") for (int j = 0; j < count; j++)
     UNROLL for (int i = 0; i < width; i++) {
       Floats factor = splat(a[i * i_stride + j * j_stride]);
-      UNROLL for (int n = 0; n < PANEL_VECTORS; n++) sums[i][n] = multiply_add(factor, lines[j][n], sums[i][n]);
+      UNROLL for (int n = 0; n < PANEL_VECTORS; n++) {
+        Floats used = visible ? either((Ints)visible[j][n], factor, splat(0)) : factor;
+        sums[i][n] = multiply_add(used, lines[j][n], sums[i][n]);
+      }
     }
   UNROLL for (int i = 0; i < width; i++)
     UNROLL for (int n = 0; n < PANEL_VECTORS; n++) out[i][n] = sums[i][n];
 }
 
 // The same for LANES values of i.
-INLINE void multiply(const float* a, int i_stride, int j_stride, const Line* lines, int count, const Floats* keep,
-                     Line* out) {
+INLINE void multiply(const float* a, int i_stride, int j_stride, const Line* lines, int count, const Line* visible,
+                     const Floats* keep, Line* out) {
   int i = 0;
   for (; i + BROADCASTS <= LANES; i += BROADCASTS)
-    multiply_some(BROADCASTS, a + i * i_stride, i_stride, j_stride, lines, count, keep, out + i);
-  if (i < LANES) multiply_some(LANES % BROADCASTS, a + i * i_stride, i_stride, j_stride, lines, count, keep, out + i);
+    multiply_some(BROADCASTS, a + i * i_stride, i_stride, j_stride, lines, count, visible, keep, out + i);
+  if (i < LANES)
+    multiply_some(LANES % BROADCASTS, a + i * i_stride, i_stride, j_stride, lines, count, visible, keep, out + i);
 }
 
 // A page's keys become float32 [token][dim], and its values [dim / LANES][token][LANES], so that the value product
@@ -85,7 +90,7 @@ INLINE void score_page(const Task* task, const Panel* panel, int position, int t
   const int key_dim = task->layout->key_dim, share = bytes / (PAGE_TOKENS / LANES);
   for (int token = 0; token < tokens; token += LANES) {
     for (int offset = 0; offset < share; offset += 64, coming += 64) __builtin_prefetch(coming, 0, 2);
-    multiply(keys + token * key_dim, key_dim, 1, panel->queries, key_dim, NULL, scores + token);
+    multiply(keys + token * key_dim, key_dim, 1, panel->queries, key_dim, NULL, NULL, scores + token);
   }
   if (seen != PLAINLY_SEEN || task->scene.step->softcap || task->scene.step->alibi.data)
     shape_scores(task, panel, position, tokens, seen, scores);
@@ -93,8 +98,14 @@ INLINE void score_page(const Task* task, const Panel* panel, int position, int t
 
 static TARGET void attend_page(const Task* task, Panel* panel, int position, int tokens, int seen, const float* keys,
                                const float* values, const char* coming, int bytes) {
-  Line scores[PAGE_TOKENS], decay;
+  Line scores[PAGE_TOKENS], visible[PAGE_TOKENS], decay;
   score_page(task, panel, position, tokens, seen, keys, coming, bytes, scores);
+  for (int token = 0; seen == PARTLY_SEEN && token < tokens; token++)
+    for (int row = 0; row < PANEL_ROWS; row++) {
+      int sees =
+          ((float*)scores[token])[row] != -INFINITY || is_visible(task->scene, &panel->rows[row], position + token);
+      ((float*)visible[token])[row] = float_from(-sees);
+    }
   UNROLL for (int n = 0; n < PANEL_VECTORS; n++) {
     Floats max = panel->max[n], sum = splat(0);
     for (int token = 0; token < tokens; token++) max = maximum(scores[token][n], max);
@@ -102,8 +113,11 @@ static TARGET void attend_page(const Task* task, Panel* panel, int position, int
     decay[n] = exponential(panel->max[n] - max);
     panel->max[n] = max, panel->denominator[n] = multiply_add(panel->denominator[n], decay[n], sum);
   }
-  for (int dim = 0; dim < task->layout->value_dim; dim += LANES)
-    multiply(values + dim * PAGE_TOKENS, 1, LANES, scores, tokens, decay, panel->numerator + dim);
+  for (int dim = 0; dim < task->layout->value_dim; dim += LANES) {
+    const float* columns = values + dim * PAGE_TOKENS;
+    if (seen == PARTLY_SEEN) multiply(columns, 1, LANES, scores, tokens, visible, decay, panel->numerator + dim);
+    else multiply(columns, 1, LANES, scores, tokens, NULL, decay, panel->numerator + dim);
+  }
 }
 
 static TARGET void start_panel(const Task* task, int first_row, Line* memory, Panel* panel) {
@@ -112,7 +126,7 @@ static TARGET void start_panel(const Task* task, int first_row, Line* memory, Pa
   panel->reach = task_reach(task, first_row, PANEL_ROWS);
   for (int row = 0; row < PANEL_ROWS; row++) {
     panel->rows[row] = task_row(task, first_row + row);
-    td_load_query(task, &panel->rows[row], (float*)panel->queries + row, PANEL_ROWS);
+    load_query(task, &panel->rows[row], (float*)panel->queries + row, PANEL_ROWS);
   }
   for (int n = 0; n < PANEL_VECTORS; n++) {
     panel->max[n] = splat(LOWEST), panel->denominator[n] = splat(0);

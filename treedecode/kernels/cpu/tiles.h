@@ -45,7 +45,14 @@ static inline int tile_position(const Task* task, int tile) {
 }
 
 // Writes a row's query, in float32 and padded with zeros, to every `stride`th float of `target`.
-void td_load_query(const Task* task, const Row* row, float* target, int stride);
+static inline void load_query(const Task* task, const Row* row, float* target, int stride) {
+  const Array* q = &task->scene.work->q;
+  const char* query = row_of(q, row->token, row->head);
+  int dim = 0;
+  for (; dim < task->scene.step->head_dim; dim++)
+    target[dim * stride] = load_number(query + dim * q->dim_stride, q->dtype);
+  for (; dim < task->layout->key_dim; dim++) target[dim * stride] = 0;
+}
 
 // Memory that lasts from step to step, because fresh pages would cost a fault each. Null if there is none.
 float* td_scratch(size_t floats);

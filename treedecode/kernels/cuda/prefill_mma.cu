@@ -16,6 +16,14 @@ struct Stage {
                         token >= share.fresh_tokens);
     }
   }
+
+  // The whole block calls this, and learns whether there were any. See `restore_non_finite`.
+  DEVICE bool clear_non_finite_values() {
+    bool found = false;
+    for (int i = threadIdx.x; i < KEYS_PER_STEP * VALUE_DIM / 8; i += 32 * WARPS)
+      found |= clear_non_finite(((uint4*)values[i / (VALUE_DIM / 8)])[i % (VALUE_DIM / 8)]);
+    return __syncthreads_or(found);
+  }
 };
 
 extern __shared__ Stage stages[];  // two
@@ -26,13 +34,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) prefill(const __grid
   if (more) stages[0].fetch({parameters, walk});
   ThreadRows<KEYS_PER_STEP> rows(parameters, warp_index());
   const int key = lane_index() % 16, dim = lane_index() / 16 * 8;
+  bool cleared = false;
 
   for (int turn = 0; more; turn ^= 1) {
-    const Stage& stage = stages[turn];
+    Stage& stage = stages[turn];
     const int positions[2] = {walk.position};
     const bool plain = walk.plain;
     await_fetches();
     if ((more = walk.next())) stages[turn ^ 1].fetch({parameters, walk});
+    if (!plain) cleared |= stage.clear_non_finite_values();
 
     float scores[KEYS_PER_STEP / 8][4] = {};
     stage.keys.multiply(rows, scores);
@@ -44,5 +54,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) prefill(const __grid
         mma_twice<HALF_WEIGHTS>(rows.numerator[j], rows.numerator[j + 1], weights[k],
                                 load_matrices<true>(&stage.values[16 * k + key][8 * j + dim]));
   }
+  if (cleared) rows.restore_non_finite();
   rows.deliver();
 }

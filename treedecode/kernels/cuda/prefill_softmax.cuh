@@ -6,6 +6,13 @@
 constexpr bool HALF_WEIGHTS = DTYPE == FLOAT16;  // 8-bit values are scaled on the way in, which needs bfloat16's range
 constexpr float WEIGHT_EXPONENT = HALF_WEIGHTS ? 13 : 0;  // lifts small weights clear of float16's underflow
 
+// Sets the infinities and NaNs among eight values in shared memory to zero. Returns whether there were any.
+DEVICE bool clear_non_finite(uint4& values) {
+  if (!has_non_finite<HALF_WEIGHTS>(values)) return false;
+  values = without_non_finite<HALF_WEIGHTS>(values);
+  return true;
+}
+
 // The states of a thread's two rows. Their maximum is an exponent of two, which makes a weight one FMA and one ex2.
 template <int KEYS>
 class ThreadRows : public ThreadQueries {
@@ -69,6 +76,29 @@ class ThreadRows : public ThreadQueries {
     UNROLL for (int j = 0; j < KEYS / 8; j++)
       UNROLL for (int r = 0; r < 2; r++)
         weights[j / 2][j % 2 * 2 + r] = round_pair<HALF_WEIGHTS>(scores[j][2 * r], scores[j][2 * r + 1]);
+  }
+
+  // The tensor cores multiply every value with every row's weight, and zero times an infinity or NaN is NaN. So the
+  // kernels set such values to zero in masked pages. If they found any, they call this slow pass over those pages in
+  // the cache, which gives NaN to the rows that do see them.
+  DEVICE void restore_non_finite() {
+    constexpr unsigned ROUNDS_TO_INFINITY = 0x7f7f8000u;  // in bfloat16, which scaled 8-bit values pass through
+    const Scene scene = scene_of(parameters);
+    for (KeyWalk<PAGE_TOKENS> walk(parameters); walk.next();) {
+      _Pragma("unroll 1") for (int key = 0; key < PAGE_TOKENS && !walk.plain; key++) {
+        const int position = walk.position + key, within = key % TILE_TOKENS;
+        const bool sees[2] = {is_visible(scene, &rows[0], position) != 0, is_visible(scene, &rows[1], position) != 0};
+        if (!sees[0] && !sees[1]) continue;
+        const char* tile =
+            tile_address(parameters.step, parameters.work.shard.blocks, blockIdx.z, walk.tile + key / TILE_TOKENS);
+        const float scale = QUANTIZED ? ((const float*)(tile + SCALES_OFFSET))[2 * within + 1] : 1;
+        UNROLL for (int j = 0; j < VALUE_DIM / 8; j++)
+          UNROLL for (int i = 0; i < 4; i++) {
+            float value = load_item(tile + VALUES_OFFSET + within * VALUE_STRIDE, 8 * j + 2 * t + i % 2, DTYPE) * scale;
+            if (magnitude_bits(value) >= ROUNDS_TO_INFINITY && sees[i / 2]) numerator[j][i] = not_a_number();
+          }
+      }
+    }
   }
 
   DEVICE void deliver() const {

@@ -28,6 +28,7 @@ struct SeenTile {
   bool plain;
 
   DEVICE bool is_stale(int token) const { return position + token >= 0; }
+  DEVICE bool shows(const Row& row, int token) const { return is_visible(scene, &row, position + token); }
 
   // For a scaled dot product. Callers branch on `plain` once, outside their loops.
   template <bool PLAIN>
