@@ -70,7 +70,7 @@ def _softmax_by_head(
             terms = np.exp(scores - largest)
             denominator = terms.sum(axis=1, keepdims=True)
             lse = (largest + np.log(denominator))[:, 0]
-        yield np.where(seen, terms[:, :-1] / np.where(denominator == 0, 1, denominator), 0), seen, lse
+        yield np.where(scores == -np.inf, 0, terms / np.where(denominator == 0, 1, denominator))[:, :-1], seen, lse
 
 
 def row_errors(result: Any, expected: np.ndarray) -> np.ndarray:

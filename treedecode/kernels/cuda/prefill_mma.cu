@@ -17,12 +17,11 @@ struct Stage {
     }
   }
 
-  // The whole block calls this, and learns whether there were any. See `restore_non_finite`.
-  DEVICE bool clear_non_finite_values() {
-    bool found = false;
+  // The whole block calls this.
+  DEVICE void clear_non_finite_values() {
     for (int i = threadIdx.x; i < KEYS_PER_STEP * VALUE_DIM / 8; i += 32 * WARPS)
-      found |= clear_non_finite(((uint4*)values[i / (VALUE_DIM / 8)])[i % (VALUE_DIM / 8)]);
-    return __syncthreads_or(found);
+      if (clear_non_finite(((uint4*)values[i / (VALUE_DIM / 8)])[i % (VALUE_DIM / 8)])) cleared = true;
+    __syncthreads();
   }
 };
 
@@ -34,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) prefill(const __grid
   if (more) stages[0].fetch({parameters, walk});
   ThreadRows<KEYS_PER_STEP> rows(parameters, warp_index());
   const int key = lane_index() % 16, dim = lane_index() / 16 * 8;
-  bool cleared = false;
+  cleared = false;
 
   for (int turn = 0; more; turn ^= 1) {
     Stage& stage = stages[turn];
@@ -42,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) prefill(const __grid
     const bool plain = walk.plain;
     await_fetches();
     if ((more = walk.next())) stages[turn ^ 1].fetch({parameters, walk});
-    if (!plain) cleared |= stage.clear_non_finite_values();
+    if (!plain) stage.clear_non_finite_values();
 
     float scores[KEYS_PER_STEP / 8][4] = {};
     stage.keys.multiply(rows, scores);

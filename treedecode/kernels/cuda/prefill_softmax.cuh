@@ -6,6 +6,8 @@
 constexpr bool HALF_WEIGHTS = DTYPE == FLOAT16;  // 8-bit values are scaled on the way in, which needs bfloat16's range
 constexpr float WEIGHT_EXPONENT = HALF_WEIGHTS ? 13 : 0;  // lifts small weights clear of float16's underflow
 
+__shared__ bool cleared;  // whether the block has set a stored infinity or NaN to zero; see `restore_non_finite`
+
 // Sets the infinities and NaNs among eight values in shared memory to zero. Returns whether there were any.
 DEVICE bool clear_non_finite(uint4& values) {
   if (!has_non_finite<HALF_WEIGHTS>(values)) return false;

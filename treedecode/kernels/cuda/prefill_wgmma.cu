@@ -32,7 +32,6 @@ typedef char Buffer[LINES][KEYS][LINE_BYTES];
 __shared__ Ring key_ring, value_ring;
 __shared__ Barrier inspected[STAGES];  // The groups wait for this before they read values.
 __shared__ Pages pages_of[STAGES];
-__shared__ bool cleared;  // whether the inspectors have changed a stored value
 extern __shared__ __align__(1024) Buffer buffers[];  // STAGES of keys, then of values
 
 DEVICE Buffer& buffer_of(int turn, bool is_value) { return buffers[is_value * STAGES + turn % STAGES]; }

@@ -87,9 +87,9 @@ class WarpAttention {
     bool found = false;
     UNROLL for (int i = 0; i < 4; i++) {
       if (tile.is_stale(value_token(i))) v[i] = {};
-      found |= has_non_finite<HALF_QUERIES>(v[i]);
+      found |= !QUANTIZED && has_non_finite<HALF_QUERIES>(v[i]);  // Stored 8-bit codes are finite.
     }
-    if (QUANTIZED || __builtin_expect(!__any_sync(ALL_LANES, found), 1)) return;  // Stored 8-bit codes are finite.
+    if (__builtin_expect(QUANTIZED || !__any_sync(ALL_LANES, found), 1)) return;
     UNROLL for (int n = 0; n < ROW_TILES; n++) {
       auto sees = [&](int entry, int token) { return tile.shows(queries.rows[row(n, entry)], token); };
       unsigned visible[2];
