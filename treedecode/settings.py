@@ -1,34 +1,83 @@
-"""The flags that `Engine`, `spawn` and the service share."""
+"""The flags of `Engine`, `spawn` and the service. One entry here gives a flag its default, its check and its help."""
 
+# ruff: noqa: RUF009
+import os
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from . import checks
 from .errors import InvalidRequest
 from .kernels.abi import BLOCK_BYTES
 from .sizes import format_size, parse_size
 
-DEVICES = ("auto", "cpu", "cuda")
-COMBINES = ("auto", "peer", "host")
 CPU_KERNELS = ("portable", "avx2", "avx512")
-KERNELS = ("auto", *CPU_KERNELS)
+SomeSettings = TypeVar("SomeSettings", bound="Settings")
+
+
+def flag(default: Any, parse: Callable[[str, Any], Any], help: str, shown_default: str = "", text: bool = False) -> Any:
+    """`parse` takes the flag's name and value. With `text`, the command line hands it the string as it was typed."""
+    metadata = {"parse": parse, "help": help, "shown_default": shown_default, "text": text}
+    return (
+        field(default_factory=default, metadata=metadata)
+        if callable(default)
+        else field(default=default, metadata=metadata)
+    )
+
+
+def default_endpoint() -> str:
+    return os.environ.get("TREEDECODE_ENDPOINT") or "treedecode-endpoint.json"
+
+
+def _between(low: int, high: int) -> Callable[[str, Any], int]:
+    return partial(checks.integer, low=low, high=high)
+
+
+def _one_of(*choices: str) -> Callable[[str, Any], str]:
+    return partial(checks.choice, choices=choices)
+
+
+def _device(name: str, value: Any) -> str:
+    is_one_gpu = isinstance(value, str) and re.fullmatch(r"cuda:[0-9]{1,3}", value)
+    return value if is_one_gpu else checks.choice(name, value, ("auto", "cpu", "cuda"))
+
+
+def _cache_size(name: str, value: Any) -> int:
+    if (size := parse_size(name, value)) < BLOCK_BYTES:
+        raise InvalidRequest(f"{name} must be at least {format_size(BLOCK_BYTES)}, not {checks.shown(value)}")
+    return size
 
 
 @dataclass(frozen=True)
 class Settings:
-    device: str = "auto"
-    cache_size: int | None = None
-    threads: int | None = None
-    ranks_per_node: int | None = None
-    combine: str = "auto"
-    kernel: str = "auto"
-    rank_timeout: float = 300.0
-    state_dir: Path | None = None
-    restore: bool = False
-    head_groups: int = 1
-    cpu_ranks: int = 0
+    device: str = flag("auto", _device, "auto, cpu, cuda, or cuda:N for one GPU. auto takes GPUs if CuPy sees any.")
+    cache_size: int | None = flag(
+        None,
+        _cache_size,
+        "The cache of each rank, as 512MiB or 60GB.",
+        "75% of free GPU memory or 50% of free host memory, divided among the ranks that share it",
+        text=True,
+    )
+    threads: int | None = flag(None, _between(1, 1024), "Threads per CPU rank.", "the rank's share of the cores")
+    ranks_per_node: int | None = flag(None, _between(1, 1 << 20), "Group ranks as if on separate nodes of this size.")
+    head_groups: int = flag(1, _between(1, 1024), "Split the KV heads over so many groups of ranks.")
+    cpu_ranks: int = flag(0, _between(0, 1 << 20), "CPU ranks per node, which take what its GPUs cannot hold.")
+    combine: str = flag(
+        "auto",
+        _one_of("auto", "peer", "host"),
+        "How a node's GPUs merge: peer (CUDA IPC), host, or auto for the faster.",
+    )
+    kernel: str = flag(
+        "auto", _one_of("auto", *CPU_KERNELS), "auto, portable (no tensor cores or vector extensions), avx2 or avx512."
+    )
+    rank_timeout: float = flag(300.0, checks.seconds, "Seconds that a rank may be frozen before the job ends.")
+    state_dir: Path | None = flag(
+        None, checks.path, "Where snapshots and the checkpoint go. Every rank must see it.", text=True
+    )
+    restore: bool = flag(False, checks.flag, "Start from the state directory's checkpoint.")
 
     @property
     def device_kind(self) -> str:
@@ -39,41 +88,32 @@ class Settings:
         return int(self.device.partition(":")[2]) if ":" in self.device else None
 
     @classmethod
-    def parse(cls, flags: dict[str, Any]) -> "Settings":
-        """Checks flags as a caller gave them; None stands for the default."""
-        checks.known_keywords("flag", flags, FLAG_NAMES)
-        settings = cls(**{name: PARSERS[name](value) for name, value in flags.items() if value is not None})
+    def parse(cls: type[SomeSettings], flags: dict[str, Any]) -> SomeSettings:
+        """Checks the flags as a caller gave them. None stands for the default."""
+        checks.known_keywords("flag", flags, declared := cls.__dataclass_fields__)
+        given = {name: value for name, value in flags.items() if value is not None}
+        settings = cls(**{name: declared[name].metadata["parse"](name, value) for name, value in given.items()})
         if settings.restore and not settings.state_dir:
             raise InvalidRequest("restore needs the state_dir (--state-dir) that holds the checkpoint")
+        if "checkpoint_every" in given and not settings.state_dir:
+            raise InvalidRequest("checkpoint_every needs a state_dir (--state-dir) to write to")
         if settings.cpu_ranks and settings.device == "cpu":
             raise InvalidRequest("cpu_ranks adds CPU ranks to GPU ranks, and device is cpu: use device auto")
         return settings
 
 
-def _device(value: Any) -> str:
-    if isinstance(value, str) and re.fullmatch(r"cuda:[0-9]{1,3}", value):
-        return value
-    return checks.choice("device", value, DEVICES)
-
-
-def _cache_size(value: Any) -> int:
-    size = parse_size("cache_size", value)
-    if size < BLOCK_BYTES:
-        raise InvalidRequest(f"cache_size must be at least {format_size(BLOCK_BYTES)}, not {checks.shown(value)}")
-    return size
-
-
-FLAG_NAMES = [field.name for field in fields(Settings)]
-PARSERS: dict[str, Any] = {
-    "device": _device,
-    "cache_size": _cache_size,
-    "threads": lambda value: checks.integer("threads", value, 1, 1024),
-    "ranks_per_node": lambda value: checks.integer("ranks_per_node", value, 1, 1 << 20),
-    "head_groups": lambda value: checks.integer("head_groups", value, 1, 1024),
-    "cpu_ranks": lambda value: checks.integer("cpu_ranks", value, 0, 1 << 20),
-    "combine": lambda value: checks.choice("combine", value, COMBINES),
-    "kernel": lambda value: checks.choice("kernel", value, KERNELS),
-    "rank_timeout": lambda value: checks.seconds("rank_timeout", value),
-    "state_dir": lambda value: checks.path("state_dir", value),
-    "restore": lambda value: checks.flag("restore", value),
-}
+@dataclass(frozen=True)
+class ServiceSettings(Settings):
+    host: str = flag("127.0.0.1", lambda _, value: checks.name(value), "The address to listen on.")
+    port: int = flag(0, _between(0, 65535), "The port to listen on. 0 takes any free port.")
+    endpoint_file: Path = flag(
+        lambda: checks.path("endpoint_file", default_endpoint()),
+        checks.path,
+        "Where clients find the address and the token.",
+        "$TREEDECODE_ENDPOINT, else treedecode-endpoint.json",
+        text=True,
+    )
+    metrics_port: int | None = flag(None, _between(0, 65535), "Serve Prometheus metrics on this port of --host.")
+    checkpoint_every: float | None = flag(
+        None, checks.seconds, "Seconds between checkpoints.", "on SIGUSR1 and at exit"
+    )

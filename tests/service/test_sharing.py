@@ -128,7 +128,7 @@ def test_10000_appends_take_only_their_pages(client, rng):
 def test_nagles_delay_is_off_at_both_ends(client):
     listener = socket.create_server(("127.0.0.1", 0))
     with listener, socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
-        Connection(accepted, select.epoll(), "token", print)
+        Connection(accepted, select.epoll(), print, None, None)
         for end in (accepted, client._driver._channel._socket):
             assert end.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
@@ -145,9 +145,10 @@ def test_only_a_small_hello_is_read_before_the_token(wire):
         (b"\x81\xa2op" + b"\xdd\xff\xff\xff\xff" * 500, "malformed"),
         (b"\x81\xa2op" + b"\x91" * 20 + b"\xc0", "nest at most"),
         (msgpack.packb({"op": "names", "arrays": [["float32", [1 << 40, 1 << 40, 0]]]}), "malformed"),
+        (b"\x82" + b"\xa2op\xa5names" * 2, "the same key twice"),
         (msgpack.packb({"op": "create", "geometry": GEOMETRY | {"layers": 1 << 40}}), "layers must be"),
     ],
-    ids=["deep", "claims", "nested", "shape", "layers"],
+    ids=["deep", "claims", "nested", "shape", "repeated key", "layers"],
 )
 def test_headers_beyond_the_limits(wire, client, header, cause):
     wire.create()
@@ -174,7 +175,7 @@ def test_the_number_of_sequences_is_limited(rng):
 def test_connections_are_limited_and_strangers_crowd_out_nobody(endpoint, rng):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with contextlib.ExitStack() as stack:
-        strangers = [stack.enter_context(Wire(endpoint)) for _ in range(server.MAX_STRANGERS + 1)]
+        strangers = [stack.enter_context(Wire(endpoint)) for _ in range(server.MAX_UNAUTHENTICATED + 1)]
         assert "hello" in strangers[0].reply()["message"]
         clients = [stack.enter_context(treedecode.connect(endpoint)) for _ in range(server.MAX_CLIENTS)]
         with refused(treedecode.Unavailable, naming="which is its limit"):

@@ -1,11 +1,20 @@
 """The service keeps to docs/protocol.md."""
 
+import re
 import struct
 
 import numpy as np
 import pytest
-from support import eventually, used_bytes
+from support import ROOT, eventually, used_bytes
 from wire import TOKEN, Wire, frame, padded
+
+from treedecode.service.operations import OPERATIONS
+
+
+def test_the_docs_list_every_operation_with_its_fields():
+    rows = re.findall(r"^\| `(\w+)` \|(.*?)\|.*\|.*\|$", (ROOT / "docs/protocol.md").read_text(), re.MULTILINE)
+    documented = {name: re.findall(r"`(\w+)`", fields) for name, fields in rows}
+    assert documented == {name: operation.fields for name, operation in OPERATIONS.items()}
 
 
 def test_a_session(wire):
@@ -24,6 +33,7 @@ def test_a_session(wire):
         ({"token": "wrong"}, "Unauthorized", "token is wrong"),
         ({"op": "names"}, "Unauthorized", "begin with a hello"),
         ({"version": 99}, "InvalidRequest", "version 1, not 99"),
+        ({"version": True}, "InvalidRequest", "version 1, not True"),
     ],
 )
 def test_a_bad_hello_ends_the_connection(wire, change, error, cause):
@@ -67,6 +77,13 @@ def test_a_bad_request_leaves_the_connection_usable(wire, header, arrays, cause)
     sequences = wire.create()
     assert cause in wire.call({"sequences": sequences} | header, *[TOKEN] * arrays)["message"]
     assert wire.call({"op": "append", "sequences": sequences, "layer": 0}, TOKEN, TOKEN) == {}
+
+
+def test_a_float_layer_does_not_end_an_upload(wire):
+    target = {"sequences": wire.create(), "layer": 0}
+    assert wire.call({"op": "begin", **target, "tokens": [0], "at": [None]}) == {}
+    assert "layer must be an integer" in wire.call({"op": "end", **target, "layer": 0.0, "commit": True})["message"]
+    assert wire.call({"op": "end", **target, "commit": True}) == {}
 
 
 def test_unnamed_sequences_are_private(wire, endpoint):

@@ -9,6 +9,7 @@ from ..errors import InvalidRequest
 from ..kernels.abi import ATTEND_SIGHT_BYTES, DECODE_SIGHT_BYTES, STEP_SEQUENCES, STEP_SIGHTS
 from .geometry import Geometry
 from .options import Options
+from .remote import Remote
 from .tensors import Tensor
 
 
@@ -90,24 +91,41 @@ def check_range(start: int, stop: int, layer: int, length: int) -> None:
 
 
 class Driver(Protocol):
-    """Sequences are known by number. Arguments have passed the checks that need no state."""
+    """Sequences are known by number, and arguments have passed the checks that need no state.
 
+    A method marked `Remote` is also an operation of the wire protocol. The client's forwarding and the server's
+    checks both follow from its signature.
+    """
+
+    @Remote(reply_field="sequence", defaults={"metadata": "{}"})
     def create(self, geometry: Geometry, name: str | None, metadata: str) -> int: ...
+    @Remote(collective=False)
     def open(self, name: str) -> Handle: ...
+    @Remote(background=True)
     def save(self, sequence: int, snapshot: str) -> None: ...
+    @Remote(background=True)
     def load(self, snapshot: str, name: str | None) -> Handle: ...
+    @Remote(collective=False, large_reply=True)
     def names(self) -> list[str]: ...
+    @Remote()
     def stats(self) -> dict[str, Any]: ...
+    @Remote(collective=False, in_upload=True)
     def length(self, sequence: int, layer: int) -> int: ...
+    @Remote(writes=True)
     def truncate(self, sequence: int, length: int) -> None: ...
+    @Remote(reply_field="sequence", defaults={"replace": False})
     def fork(self, sequence: int, length: int | None, name: str | None, metadata: str | None, replace: bool) -> int: ...
+    @Remote(writes=True)
     def reserve(self, sequence: int, tokens: int) -> None: ...
+    @Remote(writes=True)
     def free(self, sequence: int) -> None: ...
     def close(self) -> None: ...
 
+    @Remote(in_upload=True, large_reply=True)
     def read(self, sequence: int, layer: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """At most `chunk_tokens` tokens."""
 
+    @Remote(arrays=2, writes=True)
     def append(self, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
         """At most `chunk_tokens` tokens."""
 
@@ -126,11 +144,14 @@ class Driver(Protocol):
     def weights_writer(self, work: Work, options: Options) -> Callable[[Tensor, Tensor], None] | None:
         """If there is one, a function that takes the log-sum-exp and puts all weights into `zeros_beside(work.q)`."""
 
+    @Remote(writes=True)
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
         """Opens an upload: makes room for so many tokens in each sequence, and keeps other writers out."""
 
+    @Remote(arrays=2, in_upload=True)
     def fill(self, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:
         """Stores an upload's next tokens, which nobody else sees yet."""
 
+    @Remote(in_upload=True)
     def end(self, sequences: list[int], layer: int, commit: bool) -> None:
         """Closes an upload, and adds all of its tokens or none."""

@@ -21,8 +21,7 @@ def status(
 ) -> None:
     """Show a running service's ranks, memory and sequences."""
     with contextlib.closing(open_channel(endpoint, None, TIMEOUT_SECONDS)) as channel:
-        stats = channel.request({"op": "stats"}).header["stats"]
-        named = channel.request({"op": "describe"}).header["named"]
+        stats, named = channel.call("stats"), channel.call("describe")
     if as_json:
         print(json.dumps(stats | {"named": named}, indent=2))
         return

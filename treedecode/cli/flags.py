@@ -1,25 +1,36 @@
 """Flags that several commands take."""
 
-from typing import Annotated
+from dataclasses import MISSING, Field
+from inspect import Parameter
+from typing import Annotated, Any
 
 from typer import Option
 
+from ..settings import ServiceSettings
+
+
+def option(name: str) -> Any:
+    """The command-line option for a setting, with the help that settings.py gives it."""
+    declared = ServiceSettings.__dataclass_fields__[name].metadata
+    return Option(f"--{name.replace('_', '-')}", help=declared["help"], show_default=declared["shown_default"] or True)
+
+
+def parameter(setting: Field[Any]) -> Parameter:
+    """The setting as a parameter of a typer command."""
+    kind = str | None if setting.metadata["text"] else setting.type
+    default = None if setting.default is MISSING else setting.default
+    return Parameter(
+        setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option(setting.name)]
+    )
+
+
 Ranks = Annotated[int, Option(min=1, help="MPI ranks to start on this machine.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, or cuda:N for one given GPU. auto takes GPUs if CuPy sees any.")]
-CacheSize = Annotated[
-    str | None,
-    Option(
-        help="Per rank, as 512MiB or 60GB.",
-        show_default="75% of free GPU memory or 50% of free host memory, divided among the ranks that share it",
-    ),
-]
-Threads = Annotated[int | None, Option(help="Per CPU rank.", show_default="the rank's share of the cores")]
-RanksPerNode = Annotated[int | None, Option(help="Group ranks as if on separate nodes of this size.")]
-HeadGroups = Annotated[int, Option(help="Split the KV heads over so many groups of ranks, each sharding the sequence.")]
-CpuRanks = Annotated[int, Option(help="So many of each node's ranks run on CPUs, and take what the GPUs cannot hold.")]
-Combine = Annotated[str, Option(help="How a node's GPUs merge: peer (CUDA IPC), host, or auto for the faster.")]
-Kernel = Annotated[str, Option(help="auto, portable (no tensor cores or vector extensions), avx2 or avx512.")]
-StateDir = Annotated[str | None, Option(help="Where snapshots and the checkpoint go. Every rank must see it.")]
+Device = Annotated[str, option("device")]
+CacheSize = Annotated[str | None, option("cache_size")]
+RanksPerNode = Annotated[int | None, option("ranks_per_node")]
+Combine = Annotated[str, option("combine")]
+Kernel = Annotated[str, option("kernel")]
+StateDir = Annotated[str | None, option("state_dir")]
 Endpoint = Annotated[
     str | None,
     Option(

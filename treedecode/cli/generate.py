@@ -19,10 +19,9 @@ from ..engine.engine import Engine
 from ..errors import Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
 from ..service.client import connect
-from ..service.endpoint import default_endpoint
 from ..service.launcher import SHARING_CORES
 from ..service.spawn import spawn
-from ..settings import Settings
+from ..settings import Settings, default_endpoint
 from . import flags
 from .ranks import ending_all_ranks
 

@@ -1,4 +1,4 @@
-"""A client's connection: one request at a time, and no wait longer than the allowed silence."""
+"""A client's connection. It sends one request at a time, and gives up if the service falls silent."""
 
 import contextlib
 import os
@@ -6,14 +6,14 @@ import select
 import socket
 import struct
 import time
-
-import numpy as np
+from typing import Any
 
 from ..errors import BY_NAME, Error, Unavailable
 from . import protocol
-from .protocol import Frame, Header
+from .operations import OPERATIONS
+from .protocol import Frame
 
-SPIN_SECONDS = 5e-4  # waking a sleeping process can take as long as a short step
+SPIN_SECONDS = 5e-4  # Waking a sleeping process can take as long as a short step.
 RESET_ON_CLOSE = struct.pack("2i", 1, 0)
 
 
@@ -29,20 +29,23 @@ class Channel:
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         self._spin, self._pid = False, os.getpid()
-        self.closed: str | None = None  # why
+        self._why_closed: str | None = None
         try:
-            self.request({"op": "hello", "version": protocol.VERSION, "token": token})
+            self.request(Frame({"op": "hello", "version": protocol.VERSION, "token": token}, []))
         except Error:
             self.close()
             raise
 
-    def request(self, header: Header, arrays: list[np.ndarray] | None = None) -> Frame:
+    def call(self, op: str, **arguments: Any) -> Any:
+        return OPERATIONS[op].decode_reply(self.request(OPERATIONS[op].encode_request(**arguments)))
+
+    def request(self, frame: Frame) -> Frame:
         """The reply's arrays last until the next request."""
-        if self.closed:
-            raise Unavailable(self.closed)
+        if self._why_closed:
+            raise Unavailable(self._why_closed)
         if os.getpid() != self._pid:
             raise Unavailable("this client belongs to the process that was forked: connect again in this one")
-        parts = protocol.encode(header, arrays or [])
+        parts = protocol.encode(frame)
         try:
             reply = self._exchange(parts)
         except BaseException as error:
@@ -52,7 +55,7 @@ class Channel:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             self.close(f"the connection to {self._where} was lost ({str(error) or repr(error)}): connect again")
             if isinstance(error, OSError | EOFError | protocol.ProtocolError):
-                raise Unavailable(self.closed) from error
+                raise Unavailable(self._why_closed) from error
             raise
         if "error" in reply.header:
             raise BY_NAME.get(reply.header["error"], Error)(reply.header.get("message"))
@@ -84,5 +87,5 @@ class Channel:
         self._poll.modify(self._socket, select.POLLIN)
 
     def close(self, reason: str = "the client is closed") -> None:
-        self.closed = self.closed or reason
+        self._why_closed = self._why_closed or reason
         self._socket.close()

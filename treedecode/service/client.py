@@ -1,6 +1,7 @@
-"""The store at the other end of a socket. Loads neither MPI, CuPy nor torch."""
+"""The store at the other end of a socket. This module loads neither MPI, CuPy nor torch."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -11,14 +12,16 @@ import numpy as np
 
 from .. import checks
 from ..api.driver import Handle, Work
-from ..api.geometry import Geometry
 from ..api.options import DEFAULTS, Options
 from ..api.rounding import host_queries, host_tokens
 from ..api.store import Store
 from ..api.tensors import Tensor, from_host
 from ..errors import InvalidRequest, Unauthorized, Unavailable
+from ..settings import default_endpoint
 from .channel import Channel
-from .endpoint import Endpoint, default_endpoint
+from .endpoint import Endpoint
+from .operations import OPERATIONS, Operation
+from .protocol import Frame
 from .wire_options import encode_options
 
 
@@ -66,9 +69,9 @@ def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, tim
 def stop_service(endpoint: str | os.PathLike[str] | None, timeout: float, checkpoint: bool = True) -> None:
     """Returns once the service has withdrawn its endpoint file and closed its connections."""
     with contextlib.closing(open_channel(endpoint, None, timeout)) as channel:
-        channel.request({"op": "stop", "checkpoint": checkpoint})
+        channel.call("stop", checkpoint=checkpoint)
         with contextlib.suppress(Unavailable):
-            channel.request({"op": "names"})  # is answered only by the service's farewell
+            channel.call("names")  # The only answer is the error with which the service closes its connections.
 
 
 class Client(Store):
@@ -83,67 +86,32 @@ class RemoteDriver:
 
     def __init__(self, channel: Channel, before_close: Callable[[], None] | None) -> None:
         self._channel, self._before_close = channel, before_close
-        self._dtypes: dict[int, str] = {}  # of the sequences that this client has not freed
+        self._dtypes: dict[int, str] = {}  # It maps each sequence that this client knows to its cache's dtype.
 
-    def _call(self, op: str, **fields: Any) -> dict[str, Any]:
-        return self._channel.request({"op": op, **fields}).header
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Provides the methods of `Driver` that are marked `Remote`."""
+        if name not in OPERATIONS:
+            raise AttributeError(name)
+        return functools.partial(self._forward, OPERATIONS[name])
+
+    def _forward(self, operation: Operation, /, *values: Any, **arguments: Any) -> Any:
+        arguments.update(zip(operation.parameters, values, strict=False))
+        if "k" in arguments:
+            arguments["k"], arguments["v"] = self._rounded(arguments["sequence"], arguments["k"], arguments["v"])
+        result = self._channel.call(operation.name, **arguments)
+        if isinstance(result, Handle):
+            self._dtypes[result.number] = result.geometry.dtype
+        elif operation.name == "create":
+            self._dtypes[result] = arguments["geometry"].dtype
+        elif operation.name == "fork":
+            self._dtypes[result] = self._dtypes[arguments["sequence"]]
+        elif operation.name == "free":
+            self._dtypes.pop(arguments["sequence"], None)
+        return result
 
     def _rounded(self, sequence: int, k: Tensor, v: Tensor) -> list[np.ndarray]:
-        dtype = self._dtypes.get(sequence, "float32")  # the service refuses a freed one
+        dtype = self._dtypes.get(sequence, "float32")  # The service will refuse a sequence that has been freed.
         return [host_tokens("k", k, dtype), host_tokens("v", v, dtype)]
-
-    def create(self, geometry: Geometry, name: str | None, metadata: str) -> int:
-        sequence = self._call("create", geometry=geometry.as_dict(), name=name, metadata=metadata)["sequence"]
-        self._dtypes[sequence] = geometry.dtype
-        return sequence
-
-    def _handle(self, reply: dict[str, Any]) -> Handle:
-        handle = Handle(reply["sequence"], Geometry.from_dict(reply["geometry"]), reply["metadata"])
-        self._dtypes[handle.number] = handle.geometry.dtype
-        return handle
-
-    def open(self, name: str) -> Handle:
-        return self._handle(self._call("open", name=name))
-
-    def save(self, sequence: int, snapshot: str) -> None:
-        self._call("save", sequences=[sequence], snapshot=snapshot)
-
-    def load(self, snapshot: str, name: str | None) -> Handle:
-        return self._handle(self._call("load", snapshot=snapshot, name=name))
-
-    def names(self) -> list[str]:
-        return self._call("names")["names"]
-
-    def stats(self) -> dict[str, Any]:
-        return self._call("stats")["stats"]
-
-    def length(self, sequence: int, layer: int) -> int:
-        return self._call("length", sequences=[sequence], layer=layer)["length"]
-
-    def truncate(self, sequence: int, length: int) -> None:
-        self._call("truncate", sequences=[sequence], length=length)
-
-    def fork(self, sequence: int, length: int | None, name: str | None, metadata: str | None, replace: bool) -> int:
-        fields = {"length": length, "name": name, "metadata": metadata, "replace": replace}
-        fork = self._call("fork", sequences=[sequence], **fields)["sequence"]
-        self._dtypes[fork] = self._dtypes[sequence]
-        return fork
-
-    def reserve(self, sequence: int, tokens: int) -> None:
-        self._call("reserve", sequences=[sequence], tokens=tokens)
-
-    def free(self, sequence: int) -> None:
-        self._call("free", sequences=[sequence])
-        self._dtypes.pop(sequence, None)
-
-    def read(self, sequence: int, layer: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        header = {"op": "read", "sequences": [sequence], "layer": layer, "start": start, "stop": stop}
-        k, v = self._channel.request(header).arrays
-        return k.copy(), v.copy()
-
-    def append(self, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
-        header = {"op": "append", "sequences": [sequence], "layer": layer, "at": at}
-        self._channel.request(header, self._rounded(sequence, k, v))
 
     def _request_step(self, op: str, works: list[Work], options: Options, *last: np.ndarray, **fields: Any) -> Any:
         arrays, entries = [], []
@@ -156,18 +124,12 @@ class RemoteDriver:
         if options is not DEFAULTS:
             fields["options"] = encode_options(options, arrays)
         arrays += last
-        return self._channel.request(fields, arrays).arrays
+        return self._channel.request(Frame(fields, arrays)).arrays
 
     def step(self, works: list[Work], options: Options) -> tuple[Any, Any]:
         results, like = self._request_step("decode" if works[0].k else "attend", works, options), works[0].q.like
         lse = from_host(like, results[1].copy(), keep_dtype=True) if options.return_lse else None
         return from_host(like, results[0].copy()), lse
-
-    def takes_whole(self, work: Work, options: Options) -> bool:
-        return False
-
-    def weights_writer(self, work: Work, options: Options) -> None:
-        return None
 
     def weights(
         self, work: Work, options: Options, lse: Tensor, start: int, stop: int, top: int | None
@@ -175,18 +137,13 @@ class RemoteDriver:
         results = self._request_step("weights", [work], options, lse.to_host(), start=start, stop=stop, top=top)
         return tuple(result.copy() for result in results)
 
-    def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
-        self._call("begin", sequences=sequences, layer=layer, tokens=tokens, at=at)
+    def takes_whole(self, work: Work, options: Options) -> bool:
+        return False
 
-    def fill(self, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:
-        self._channel.request({"op": "fill", "sequences": [sequence], "layer": layer}, self._rounded(sequence, k, v))
-
-    def end(self, sequences: list[int], layer: int, commit: bool) -> None:
-        self._call("end", sequences=sequences, layer=layer, commit=commit)
+    def weights_writer(self, work: Work, options: Options) -> None:
+        return None
 
     def close(self) -> None:
-        try:
+        with contextlib.closing(self._channel):
             if self._before_close:
                 self._before_close()
-        finally:
-            self._channel.close()

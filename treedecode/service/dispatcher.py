@@ -1,26 +1,24 @@
-"""Rank 0's order of business: whose sequence is whose, who has to wait, and which steps can share a launch."""
+"""Decides on rank 0 which requests may run now, which have to wait, and which steps run as one batch."""
 
 import time
 from typing import TYPE_CHECKING, Any
 
-from .. import checks
-from ..api.sequence import optional_name
 from ..engine.catalog import freed
 from ..errors import CacheFull, Error, InvalidRequest, SnapshotError, Unavailable
-from ..kernels.abi import STEP_SEQUENCES
+from ..kernels.abi import CHUNK_BYTES, STEP_SEQUENCES
 from . import commands
-from .protocol import Frame
-from .session import Request, Session, Upload, error_frame
+from .budget import Budget
+from .protocol import SMALL_BYTES, Frame, error_frame
+from .session import Request, Session, Step, Upload, server_request
 from .transfers import Transfers
-from .turns import Turns
+from .turns import Fairness
 
 if TYPE_CHECKING:
     from ..engine.core import Core
     from .metrics import Metrics
     from .relay import Relay
 
-INSIDE_UPLOAD = ("fill", "attend", "weights", "read", "length", "end")
-StepRequest = tuple[Session, Frame, commands.Step]
+Batch = list[tuple[Request, Step]]
 
 
 class Dispatcher:
@@ -30,207 +28,201 @@ class Dispatcher:
         self, core: "Core", relay: "Relay | None", metrics: "Metrics | None", checkpoint_every: float | None
     ) -> None:
         self._core, self._relay, self._metrics = core, relay, metrics
-        self._holders: dict[int, Session] = {}  # sequences with an open upload
-        self._turns = Turns()
-        self._short_of_room: list[Request] = []  # until the running save lets go of its pages
-        self.transfers = Transfers(core, self.everywhere, checkpoint_every)
-        self.waiting: list[Request] = []
-        self.served_at = 0.0
-        self.stopped = False
+        self._uploaders: dict[int, Session] = {}  # It maps a sequence to the client whose upload holds it.
+        self._steps: dict[tuple[Any, ...], Batch] = {}
+        self._waiting: list[Request] = []
+        self._short_of_pages: list[Request] = []  # These wait until the running save releases its pages.
+        self._fairness, self.reply_budget = Fairness(), Budget[Session]()
+        self.transfers = Transfers(core, self.run_on_all_ranks, checkpoint_every)
+        self.served_at, self.stopped = 0.0, False
 
     @property
     def queue_depth(self) -> int:
-        return len(self.waiting) + len(self._short_of_room) + len(self.transfers.queue)
+        return len(self._waiting) + len(self._short_of_pages) + len(self.transfers.queue)
+
+    def serve(self, arrived: list[tuple[Session, Frame]]) -> None:
+        """Answers every request that can be answered now, starting with those that have waited."""
+        if self.transfers.busy:
+            self.transfers.advance()
+        if self._short_of_pages and not self.transfers.pins_pages:
+            self._waiting, self._short_of_pages = self._short_of_pages + self._waiting, []
+        requests, self._waiting, self.served_at = self._waiting, [], time.monotonic()
+        for session, frame in arrived:
+            try:
+                frame.memo = frame.memo or Request(frame, session)
+                requests.append(frame.memo)
+            except Error as error:
+                session.reply(error_frame(error))
+        for request in requests:
+            if self.stopped:
+                return  # A change made now would be missing from the last checkpoint.
+            if (step := request.step) and not self._uploaders and step.reply_bytes <= SMALL_BYTES:
+                self._steps.setdefault(step.batch_key, []).append((request, step))  # It has passed the checks before.
+                continue
+            try:
+                self._schedule(request)
+            except Error as error:
+                self._refuse(request, error)
+        self._run_steps()
+        if self._uploaders:
+            waiting = set(self._waiting)
+            self._fairness.served([request.session for request in requests if request not in waiting], self.served_at)
 
     @property
     def has_work(self) -> bool:
         """Whether `serve` should be called soon, even if nothing arrives."""
-        return bool(self.waiting) or self.transfers.busy
+        return bool(self._waiting) or self.transfers.busy
 
-    def serve(self, arrived: list[Request]) -> None:
-        """Answers every request that can be answered now, those that have waited first."""
-        if self.transfers.busy:
-            self.transfers.advance()
-        if self._short_of_room and not self.transfers.pins_pages:
-            self.waiting, self._short_of_room = self._short_of_room + self.waiting, []
-        requests, self.waiting, self.served_at = self.waiting + arrived, [], time.monotonic()
-        steps: dict[tuple[Any, ...], list[StepRequest]] = {}
-        for session, frame in requests:
-            if self.stopped:
-                return  # what is changed now would be missing from the last checkpoint
-            if frame.memo and not self._holders:  # this very step has passed the checks before
-                steps.setdefault(frame.memo.kind, []).append((session, frame, frame.memo))
-            else:
-                self._take(session, frame, steps)
-        self._run_steps(steps)
-        if self._holders:
-            waiting = {session for session, _ in self.waiting}
-            self._turns.served([session for session, _ in requests if session not in waiting], self.served_at)
-
-    def _take(self, session: Session, frame: Frame, steps: dict[tuple[Any, ...], list[StepRequest]]) -> None:
-        try:
-            command = commands.command_for(frame)
-            self._check_access(session, frame)
-            if self._turns.must_yield(session) if session.upload else self.blockers(frame):
-                self.waiting.append((session, frame))
-            elif command.transfers:
-                self.transfers.queue.append((session, frame))
-            elif command.batched and command.arrays:
-                step = commands.parse_step(self._core, frame)
-                self._check_later(session, frame, step)
-                steps.setdefault(step.kind, []).append((session, frame, step))
-            else:
-                self._run_steps(steps)  # this request might hold or free what those are about
-                session.reply(self._run(session, frame))
-        except Unavailable:
-            raise
-        except Error as error:
-            self._refuse(session, frame, error)
-
-    def _refuse(self, session: Session, frame: Frame, error: Error) -> None:
-        if isinstance(error, CacheFull) and self.transfers.pins_pages:
-            self._short_of_room.append((session, frame))
+    def _schedule(self, request: Request) -> None:
+        session, step = request.session, None
+        self._check_access(request)
+        if self._fairness.must_yield(session) if session.upload else self._blockers(request):
+            self.reply_budget.release(session)  # The upload that it waits for may need the room.
+            self._waiting.append(request)
+            return
+        if request.name in ("attend", "decode"):
+            step = request.step or commands.parse_step(self._core, request)
+            # A step that uses `later` is valid only while the upload lasts, so it is checked every time.
+            request.step = step if all(work.later is None for work in step.works) else None
+        if not self.reply_budget.acquire(
+            session, step.reply_bytes if step else CHUNK_BYTES * request.traits.large_reply
+        ):
+            self._waiting.append(request)
+        elif step:
+            self._steps.setdefault(step.batch_key, []).append((request, step))
+        elif request.traits.background:
+            self.transfers.queue.append(request)
         else:
-            session.reply(error_frame(error))
+            self._run_steps()  # This request might hold or free their sequences.
+            session.reply(request.operation.encode_reply(self._run(request, session)))
 
-    def blockers(self, frame: Frame) -> set[Session]:
+    def _check_access(self, request: Request) -> None:
+        session, upload, name = request.session, request.session.upload, request.name
+        for sequence in request.sequences:
+            if sequence not in session.unnamed and self._core.catalog.get(sequence).name is None:
+                raise freed()  # It belongs to another client, so this one must not learn that it exists.
+        if upload and not request.traits.in_upload:
+            raise InvalidRequest(f"{name} has to follow the end of the open upload")
+        if name in ("fill", "end"):
+            if not upload or request.arguments["layer"] != upload.layer or request.sequences[0] not in upload.sequences:
+                raise InvalidRequest(f"{name} needs an open upload of that sequence and layer")
+            if name == "end" and request.sequences != upload.sequences:
+                raise InvalidRequest("end must name the sequences that begin named")
+        if name == "attend":
+            for sequence, work in zip(request.sequences, request.arguments["works"], strict=True):
+                if work.later is not None and self._uploaders.get(sequence) is not session:
+                    raise InvalidRequest("later needs an open upload of that sequence")
+
+    def _refuse(self, request: Request, error: Error) -> None:
+        if isinstance(error, Unavailable):  # A rank is lost, which ends the job.
+            raise error
+        if isinstance(error, CacheFull) and self.transfers.pins_pages:
+            self._short_of_pages.append(request)
+        else:
+            request.session.reply(error_frame(error))
+
+    def _blockers(self, request: Request) -> set[Session]:
         """The clients whose uploads hold a sequence that the request would change."""
-        header = frame.header
-        changed = header["sequences"] if commands.COMMANDS[header["op"]].writes else []
-        if header.get("replace") is True:
-            changed = [self._core.catalog.number_of(optional_name(header.get("name")))]
-        return {self._holders[sequence] for sequence in changed if sequence in self._holders}
+        changed: list[Any] = request.sequences if request.traits.writes else []
+        if request.arguments.get("replace"):
+            changed = [self._core.catalog.number_of(request.arguments["name"])]
+        return {self._uploaders[sequence] for sequence in changed if sequence in self._uploaders}
 
     def blocking_sessions(self) -> set[Session]:
-        return {blocker for session, frame in self.waiting if not session.upload for blocker in self.blockers(frame)}
+        return {blocker for request in self._waiting for blocker in self._blockers(request)}
 
     def disconnect(self, session: Session) -> None:
         """Undoes the client's open upload and frees its unnamed sequences."""
-        for queue in (self.waiting, self._short_of_room):
-            queue[:] = [request for request in queue if request[0] is not session]
+        for queue in (self._waiting, self._short_of_pages, self.transfers.queue):
+            queue[:] = [request for request in queue if request.session is not session]
         self.transfers.forget(session)
+        self.reply_budget.release(session)
         if session.upload:
-            self._run(session, Frame({"op": "end", **session.upload._asdict(), "commit": False}, []))
+            self._run(server_request("end", **session.upload._asdict(), commit=False), session)
         for sequence in list(session.unnamed):
-            self._run(session, Frame({"op": "free", "sequences": [sequence]}, []))
+            self._run(server_request("free", sequence=sequence), session)
 
     def stop(self, checkpoint: bool = True) -> None:
-        """Refuses if the last checkpoint fails."""
         if reason := self.transfers.finish(checkpoint):
             raise SnapshotError(f"the last checkpoint failed: {reason}")
         self.stopped = True
 
-    def release_workers(self) -> None:
-        self._tell_workers(Frame({"op": "stop"}, []))
-
-    def everywhere(self, frame: Frame) -> Frame:
-        self._tell_workers(frame)
-        return commands.execute(self._core, frame)
-
-    def _tell_workers(self, frame: Frame) -> None:
+    def broadcast(self, frame: Frame) -> None:
         if self._relay:
             self._relay.send(frame)
 
-    def _check_access(self, session: Session, frame: Frame) -> None:
-        header, upload = frame.header, session.upload
-        for sequence in header.get("sequences", ()):
-            if sequence not in session.unnamed and self._core.catalog.get(sequence).name is None:
-                raise freed()  # another client's, which this one cannot know of
-        if upload and header["op"] not in INSIDE_UPLOAD:
-            raise InvalidRequest(f"{header['op']} has to follow the end of the open upload")
-        if header["op"] in ("fill", "end"):
-            if not upload or header.get("layer") != upload.layer or header["sequences"][0] not in upload.sequences:
-                raise InvalidRequest(f"{header['op']} needs an open upload of that sequence and layer")
-            if header["op"] == "end":
-                checks.flag("commit", header.get("commit"))
-                if header["sequences"] != upload.sequences:
-                    raise InvalidRequest("end must name the sequences that begin named")
+    def run_on_all_ranks(self, request: Request) -> Any:
+        if request.traits.collective:
+            self.broadcast(request)
+        return commands.execute(self._core, request)
 
-    def _check_later(self, session: Session, frame: Frame, step: commands.Step) -> None:
-        for work in step.works:
-            if work.later is None:
-                continue
-            frame.memo = None  # it is right only while the upload lasts
-            if self._holders.get(work.sequence) is not session:
-                raise InvalidRequest("later needs an open upload of that sequence")
-
-    def _run(self, session: Session, frame: Frame) -> Frame:
-        header, op = frame.header, frame.header["op"]
-        if op == "stop":
-            self.stop(checks.flag("checkpoint", header.get("checkpoint", True)))
-            return Frame({}, [])
-        if commands.COMMANDS[op].collective:
-            self._tell_workers(frame)
-        if op == "end":  # closes the upload even when it is refused
+    def _run(self, request: Request, session: Session) -> Any:
+        """Runs a request that is not a step, and keeps track of what the session holds."""
+        name = request.name
+        if name == "stop":
+            return self.stop(**request.arguments)
+        if name == "end":  # The upload is closed even if the engine refuses to commit it.
             session.upload = None
-            for sequence in header["sequences"]:
-                del self._holders[sequence]
-        reply = commands.execute(self._core, frame)
-        if op in ("create", "fork") and header.get("name") is None:
-            session.unnamed.add(reply.header["sequence"])
-        elif op == "free":
-            session.unnamed.discard(header["sequences"][0])
-        elif op == "begin":
-            session.upload = Upload(header["sequences"], header["layer"])
-            self._holders.update(dict.fromkeys(header["sequences"], session))
-        return reply
+            self._uploaders = {number: owner for number, owner in self._uploaders.items() if owner is not session}
+        result = self.run_on_all_ranks(request)
+        if name in ("create", "fork") and request.arguments["name"] is None:
+            session.unnamed.add(result)
+        elif name == "free":
+            session.unnamed.discard(request.sequences[0])
+        elif name == "begin":
+            session.upload = Upload(request.sequences, request.arguments["layer"])
+            self._uploaders.update(dict.fromkeys(request.sequences, session))
+        return result
 
-    def _run_steps(self, steps: dict[tuple[Any, ...], list[StepRequest]]) -> None:
-        while steps:
-            batch: list[StepRequest] = []
-            sequences: set[int] = set()
-            rows = 0
-            for request in steps.pop(next(iter(steps))):
-                _, frame, step = request
-                more = frame.header["sequences"]
-                full = rows + step.rows > step.geometry.step_rows or len(sequences) + len(more) > STEP_SEQUENCES
-                if full or not sequences.isdisjoint(more):
+    def _run_steps(self) -> None:
+        while self._steps:
+            batch: Batch = []
+            sequences, rows = set[int](), 0
+            for request, step in self._steps.pop(next(iter(self._steps))):
+                full = rows + step.rows > step.max_rows or len(sequences) + len(step.works) > STEP_SEQUENCES
+                if full or not sequences.isdisjoint(request.sequences):
                     self._run_batch(batch)
                     batch, sequences, rows = [], set(), 0
-                batch.append(request)
-                sequences.update(more)
+                batch.append((request, step))
+                sequences.update(request.sequences)
                 rows += step.rows
             self._run_batch(batch)
 
-    def _run_batch(self, batch: list[StepRequest]) -> None:
-        """One launch and one combine for several clients."""
+    def _run_batch(self, batch: Batch) -> None:
         if metrics := self._metrics:
-            metrics.begin_step([session for session, _, _ in batch])
-        works = [work for _, _, step in batch for work in step.works]
-        # Idle CPU ranks need only keep count of the tokens, which the client does not have to wait for.
+            metrics.begin_step([request.session.asked_at for request, _ in batch])
+        works = [work for _, step in batch for work in step.works]
+        # CPU ranks that hold no tokens only have to keep count, and the clients need not wait for that.
         relays_later = self._relay is not None and self._core.steps_alone(works)
         if self._relay and not relays_later:
             self._relay.send(_merged(batch))
         if metrics:
             metrics.end_phase("relay")
         try:
-            out, lse = self._core.step(works, batch[0][2].options)
-        except Unavailable:
-            raise
+            out, lse = self._core.step(works, batch[0][1].options)
         except Error as error:
-            # A refused step changes nothing, so each can be tried alone and only the guilty ones fail.
-            if len(batch) == 1:
-                self._refuse(*batch[0][:2], error)
-            else:
-                for request in batch:
-                    self._run_batch([request])
-            return
+            if len(batch) == 1 or isinstance(error, Unavailable):
+                return self._refuse(batch[0][0], error)
+            for entry in batch:  # A refused step changes nothing, so each is tried alone and only the wrong ones fail.
+                self._run_batch([entry])
+            return None
         if metrics:
             metrics.end_phase("attend")
-        start = 0
-        for session, _, step in batch:
-            stop = start + step.tokens
-            session.reply(Frame({}, [out[start:stop]] if lse is None else [out[start:stop], lse[start:stop]]))
-            start = stop
+        results, start = [out] if lse is None else [out, lse], 0
+        for request, step in batch:
+            # A view would keep the whole batch's output alive for a client that does not read its reply.
+            own = results if len(batch) == 1 else [result[start : start + step.queries].copy() for result in results]
+            request.session.reply(Frame({}, own))
+            start += step.queries
         if relays_later:
-            self._tell_workers(_merged(batch))
+            self.broadcast(_merged(batch))
         if metrics:
             metrics.end_phase("reply")
+        return None
 
 
-def _merged(batch: list[StepRequest]) -> Frame:
+def _merged(batch: Batch) -> Frame:
     if len(batch) == 1:
-        return batch[0][1]
-    frames = [frame for _, frame, _ in batch]
-    lists = {key: [entry for frame in frames for entry in frame.header[key]] for key in ("sequences", "works")}
-    return Frame(frames[0].header | lists, [array for frame in frames for array in frame.arrays])
+        return batch[0][0]
+    lists = {key: [entry for request, _ in batch for entry in request.header[key]] for key in ("sequences", "works")}
+    return Frame(batch[0][0].header | lists, [array for request, _ in batch for array in request.arrays])

@@ -16,17 +16,12 @@ from .. import checks
 from ..errors import Error, InvalidRequest, Unavailable
 from .channel import Channel
 
-DEFAULT_FILE = "treedecode-endpoint.json"
-TOUCH_SECONDS = 10  # a service touches its file this often, so that other nodes can tell that it lives
+TOUCH_SECONDS = 10  # A service touches its file this often, so that other nodes can tell that it is alive.
 STALE_SECONDS = 60
 PROBE_SECONDS = 2
-# Reads the file's content, waits for the service's end to close the pipe, and removes the file if it is still that.
+# This script reads the file's content, waits until the service's exit closes the pipe, and removes the unchanged file.
 JANITOR = 'IFS= read -r ours; read -r nothing; [ "$(cat "$1")" = "$ours" ] && rm -f "$1"'
 _janitors: list[subprocess.Popen[bytes]] = []
-
-
-def default_endpoint() -> str:
-    return os.environ.get("TREEDECODE_ENDPOINT") or DEFAULT_FILE
 
 
 @dataclass(frozen=True)
@@ -64,10 +59,10 @@ class Endpoint:
         content = json.dumps(asdict(self))
         _remove_after_exit(path, content)
         try:
-            with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".treedecode-") as file:  # mode 0600
+            with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".treedecode-") as file:  # Its mode is 0600.
                 file.write(content)
                 file.flush()
-                os.link(file.name, path)  # unlike a rename, this fails if another service was quicker
+                os.link(file.name, path)  # Unlike a rename, this fails if another service was quicker.
         except OSError as error:
             raise Unavailable(f"cannot write the endpoint file {path} ({error.strerror}): choose another") from error
 
@@ -78,7 +73,7 @@ class Endpoint:
 
 
 def _remove_after_exit(path: Path, content: str) -> None:
-    """Also after SIGKILL, which is how a launcher ends all ranks once one has died."""
+    """This also works after SIGKILL, which is how a launcher ends all ranks once one has died."""
     command = ["/bin/sh", "-c", JANITOR, "treedecode-janitor", str(path)]
     streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     _janitors.append(janitor := subprocess.Popen(command, bufsize=0, start_new_session=True, **streams))
@@ -106,5 +101,5 @@ def _lives(endpoint: Endpoint, path: Path) -> bool:
     try:
         Channel(endpoint.host, endpoint.port, endpoint.token, PROBE_SECONDS).close()
     except Error as error:
-        return isinstance(error.__cause__, TimeoutError)  # busy, not gone
+        return isinstance(error.__cause__, TimeoutError)  # A service that does not answer is busy, not gone.
     return True

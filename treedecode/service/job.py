@@ -1,4 +1,4 @@
-"""A service from start to exit, on every rank. Whatever goes wrong on one rank ends them all."""
+"""Runs the service on every rank, from start to exit. A failure on one rank ends them all."""
 
 import contextlib
 import dataclasses
@@ -6,16 +6,17 @@ import logging
 import signal
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..combine.world import load_mpi, world
 from ..engine.startup import start
 from ..errors import Error, Unavailable
-from ..settings import Settings
+from ..settings import ServiceSettings
 from . import commands
 from .endpoint import Endpoint, clear_stale
 from .leader import Leader
-from .options import ServiceOptions
+from .session import Request
 
 if TYPE_CHECKING:
     from ..engine.core import Core
@@ -26,24 +27,24 @@ log = logging.getLogger(__name__)
 LEAST_WAIT_SECONDS = 600
 
 
-def run(settings: Settings, options: ServiceOptions, owner_pid: int | None) -> None:
+def run(settings: ServiceSettings, owner_pid: int | None) -> None:
     """Raises `Error` on every rank if the service cannot start, and on rank 0 if its last checkpoint fails.
     The service does not outlive the process `owner_pid`."""
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it reaches every rank, and by default would kill it
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # It reaches every rank, and would kill them by default.
     comm = world()
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s rank {comm.rank} %(levelname)s %(message)s")
-    Job(comm, options).run(settings, owner_pid)
+    Job(comm, settings.endpoint_file).run(settings, owner_pid)
 
 
 class Job:
-    def __init__(self, comm: Any, options: ServiceOptions) -> None:
-        self._comm, self._options = comm, options
+    def __init__(self, comm: Any, endpoint_file: Path) -> None:
+        self._comm, self._endpoint_file = comm, endpoint_file
         self._published: Endpoint | None = None
 
-    def run(self, settings: Settings, owner_pid: int | None) -> None:
+    def run(self, settings: ServiceSettings, owner_pid: int | None) -> None:
         with self._ending_the_job():
             watchdog = self._watchdog(settings.rank_timeout)
-        if watchdog:  # which finds the frozen ranks, so one that is merely slow gets far longer
+        if watchdog:  # It finds the frozen ranks, so a rank that is merely slow can be given far longer.
             settings = dataclasses.replace(settings, rank_timeout=max(10 * settings.rank_timeout, LEAST_WAIT_SECONDS))
         try:
             with self._ending_the_job(spared=Error):
@@ -60,7 +61,7 @@ class Job:
             raise leader.failure
 
     def _watchdog(self, timeout: float) -> "Watchdog | None":
-        from .watchdog import Watchdog  # imports mpi4py.MPI, which has to wait for `world`
+        from .watchdog import Watchdog  # It imports mpi4py.MPI, which must happen after `world`.
 
         if self._comm.size == 1:
             return None
@@ -69,23 +70,23 @@ class Job:
             return None
         return Watchdog(self._comm, timeout, self._fail)
 
-    def _start(self, settings: Settings, owner_pid: int | None) -> tuple["Core", "Relay | None", Leader | None]:
+    def _start(self, settings: ServiceSettings, owner_pid: int | None) -> tuple["Core", "Relay | None", Leader | None]:
         from .relay import Relay
 
-        options, leads = self._options, self._comm.rank == 0
+        leads = self._comm.rank == 0
         core = start(self._comm, dataclasses.replace(settings, restore=False))
         together, core.backend.answers_everywhere = core.topology.together, False
         relay = Relay(core.topology) if self._comm.size > 1 else None
-        # What can be refused quickly comes before a long restore.
-        together(lambda: clear_stale(options.endpoint_file) if leads else None)
-        leader = together(lambda: Leader(core, relay, options, owner_pid) if leads else None)
-        if settings.restore or options.checkpoint_every:
+        # The checks that can fail quickly come before a long restore.
+        together(lambda: clear_stale(settings.endpoint_file) if leads else None)
+        leader = together(lambda: Leader(core, relay, settings, owner_pid) if leads else None)
+        if settings.restore or settings.checkpoint_every:
             core.run_transfer(core.storage.claim_checkpoints(settings.restore))
         self._published = Endpoint(*core.topology.gather(leader and dataclasses.astuple(leader.endpoint))[0])
         # The launcher signals every rank, and rank 0 stops the others in good order.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, leader.on_signal if leader else signal.SIG_IGN)
-        together(lambda: leader.endpoint.publish(options.endpoint_file) if leader else None)
+        together(lambda: leader.endpoint.publish(settings.endpoint_file) if leader else None)
         return core, relay, leader
 
     @contextlib.contextmanager
@@ -100,8 +101,8 @@ class Job:
     def _fail(self, message: str, error: BaseException | None = None) -> None:
         log.critical("%s", message, exc_info=error)
         if self._published:
-            self._published.withdraw(self._options.endpoint_file)
-        time.sleep(0.1)  # launchers drop output that is still on its way
+            self._published.withdraw(self._endpoint_file)
+        time.sleep(0.1)  # Launchers drop output that is still on its way.
         self._comm.Abort(1)
 
 
@@ -109,8 +110,9 @@ def _follow(core: "Core", relay: "Relay | None") -> None:
     assert relay
     while (frame := relay.receive()).header["op"] != "stop":
         try:
-            commands.execute(core, frame)
+            frame.memo = frame.memo or Request(frame)
+            commands.execute(core, frame.memo)
         except Unavailable:
             raise
         except Error:
-            pass  # rank 0 refuses it too, and tells the client
+            pass  # Rank 0 refuses it too, and tells the client.

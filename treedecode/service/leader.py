@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import Error, SnapshotError
+from ..settings import ServiceSettings
 from .dispatcher import Dispatcher
 from .endpoint import TOUCH_SECONDS, Endpoint
-from .options import ServiceOptions
-from .protocol import Frame
 from .server import Server, listen
+from .session import server_request
 
 if TYPE_CHECKING:
     from ..engine.core import Core
@@ -27,14 +27,14 @@ log = logging.getLogger(__name__)
 
 
 class Leader:
-    def __init__(self, core: "Core", relay: "Relay | None", options: ServiceOptions, owner_pid: int | None) -> None:
-        self._file, self._owner_pid = options.endpoint_file, owner_pid
-        listener = listen(options.host, options.port)
+    def __init__(self, core: "Core", relay: "Relay | None", settings: ServiceSettings, owner_pid: int | None) -> None:
+        self._file, self._owner_pid = settings.endpoint_file, owner_pid
+        listener = listen(settings.host, settings.port)
         (host, port), node = listener.getsockname()[:2], socket.gethostname()
         reachable = node if ipaddress.ip_address(host).is_unspecified else host
         self.endpoint = Endpoint(reachable, port, node, secrets.token_hex(16))
-        self._metrics = _metrics(core, host, options.metrics_port)
-        self._dispatcher = dispatcher = Dispatcher(core, relay, self._metrics, options.checkpoint_every)
+        self._metrics = _metrics(core, host, settings.metrics_port)
+        self._dispatcher = dispatcher = Dispatcher(core, relay, self._metrics, settings.checkpoint_every)
         self._server = server = Server(listener, self.endpoint.token, dispatcher)
         self._touched_at, self._ranks_shown_at = time.monotonic(), 0.0
         self._stop_wanted = False
@@ -61,7 +61,7 @@ class Leader:
             self._server.close(f"the service has failed, on rank 0: {error}")
             raise
         self.endpoint.withdraw(self._file)
-        self._dispatcher.release_workers()
+        self._dispatcher.broadcast(server_request("stop"))
         self._server.close("the service has stopped")
         log.info("stopped")
 
@@ -69,7 +69,7 @@ class Leader:
         if self._stop_wanted or (self._owner_pid and not _is_running(self._owner_pid)):
             try:
                 self._dispatcher.stop()
-            except SnapshotError as error:  # whoever sent the signal will not wait for a cure
+            except SnapshotError as error:  # Whoever sent the signal will not wait for the cause to be mended.
                 self.failure, self._dispatcher.stopped = error, True
             return
         self._dispatcher.transfers.schedule_checkpoint()
@@ -78,7 +78,7 @@ class Leader:
 
     def _show_ranks(self) -> None:
         if self._metrics:
-            self._metrics.show_ranks(self._dispatcher.everywhere(Frame({"op": "stats"}, [])).header["stats"]["ranks"])
+            self._metrics.show_ranks(self._dispatcher.run_on_all_ranks(server_request("stats"))["ranks"])
             self._ranks_shown_at = time.monotonic()
 
     def _touch(self) -> None:

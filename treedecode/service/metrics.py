@@ -1,4 +1,4 @@
-"""What --metrics-port serves to Prometheus. No label holds text from a client."""
+"""The Prometheus metrics that --metrics-port serves. No label holds text from a client."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import prometheus_client as prometheus
 
 from ..errors import Unavailable
-from .session import Session
 
 if TYPE_CHECKING:
     from ..combine.host import HostTree
@@ -40,10 +39,10 @@ class Metrics:
             for key, gauge in self._by_rank.items():
                 gauge.labels(rank["rank"]).set(rank[key])
 
-    def begin_step(self, sessions: list[Session]) -> None:
+    def begin_step(self, arrivals: list[float]) -> None:
         self._phase_start, self._combine_seconds = time.monotonic(), self._tree.seconds
-        for session in sessions:
-            self._phases["queue"].observe(self._phase_start - session.asked_at)
+        for arrival in arrivals:
+            self._phases["queue"].observe(self._phase_start - arrival)
 
     def end_phase(self, phase: str) -> None:
         now, combine = time.monotonic(), 0.0

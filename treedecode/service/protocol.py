@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from ..errors import Error
 from ..kernels import abi
 
 VERSION = 1
 MAGIC = b"TREE"
-PREFIX = struct.Struct("<4sIQ")  # magic, header bytes, payload bytes
+PREFIX = struct.Struct("<4sIQ")  # It holds the magic and the sizes of the header and the payload.
 ALIGNMENT = 16
-CACHED_FRAMES, CACHED_HEADER_BYTES = 256, 1 << 10  # a frame for each layer of any model
-SMALL_BYTES = 1 << 16  # below this, copying is cheaper than another system call
-KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # finds a dead host in 2 minutes
+CACHED_FRAMES, CACHED_HEADER_BYTES = 256, 1 << 10  # That is enough for a frame per layer of any model.
+SMALL_BYTES = 1 << 16  # Below this size, copying is cheaper than another system call.
+KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # A dead host shows in 2 min.
 
 WIRE_DTYPES = {name: abi.NUMPY_DTYPES[name] for name in ("float32", "float16", "bfloat16")}
 WIRE_DTYPES |= {name: np.dtype(name) for name in ("bool", "int32")}
@@ -34,12 +35,12 @@ class Limits(NamedTuple):
 
 HELLO = Limits(1 << 10, 1 << 10)
 REQUEST = Limits(16 << 20, 256 << 10)
-RELAYED = Limits(17 << 20, 1 << 20)  # a header can grow when it is packed again
-REPLY = Limits(64 << 20, 64 << 20)  # the list of names can be long
+RELAYED = Limits(17 << 20, 1 << 20)  # A header can grow when it is packed again.
+REPLY = Limits(64 << 20, 64 << 20)  # The list of names can be long.
 
 
 class ProtocolError(Exception):
-    """The bytes are no frame, so the connection cannot go on."""
+    """The bytes are not a valid frame, so the connection cannot go on."""
 
 
 class Frame:
@@ -47,12 +48,16 @@ class Frame:
 
     def __init__(self, header: Header, arrays: list[np.ndarray]) -> None:
         self.header, self.arrays = header, arrays
-        self.memo: Any = None  # what its receiver has worked out, for when a `FrameCache` yields it again
+        self.memo: Any = None  # The receiver keeps its parse here, for when a `FrameCache` returns the frame again.
+
+
+def error_frame(error: Error) -> Frame:
+    return Frame({"error": type(error).__name__, "message": str(error)}, [])
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.pack = msgpack.Packer().pack  # making a packer takes ten times as long as using it
+        self.pack = msgpack.Packer().pack  # Making a packer takes ten times as long as using it.
 
 
 _thread = _PerThread()
@@ -62,18 +67,18 @@ def _aligned(size: int) -> int:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
 
 
-def encode(header: Header, arrays: list[np.ndarray]) -> list[Part]:
-    """The frame's bytes, in one part if it is small."""
+def encode(frame: Frame) -> list[Part]:
+    """Returns the frame's bytes, in one part if it is small."""
     parts: list[Any] = [b"", b"", b""]
     payload_bytes, described = 0, []
-    for array in arrays:
+    for array in frame.arrays:
         size = array.nbytes
         parts.append(array.tobytes() if size < SMALL_BYTES else np.ascontiguousarray(array).view(np.uint8).ravel().data)
         if size % ALIGNMENT:
             parts.append(bytes(-size % ALIGNMENT))
         payload_bytes += size + -size % ALIGNMENT
         described.append((WIRE_NAMES[array.dtype], array.shape))
-    packed = _thread.pack({**header, "arrays": described} if arrays else header)
+    packed = _thread.pack({**frame.header, "arrays": described} if described else frame.header)
     parts[:3] = PREFIX.pack(MAGIC, len(packed), payload_bytes), packed, bytes(-len(packed) % ALIGNMENT)
     return [b"".join(parts)] if payload_bytes < 4 * SMALL_BYTES else [b"".join(parts[:3]), *parts[3:]]
 
@@ -96,7 +101,13 @@ def _unpacked(packed: memoryview) -> Any:
         dry_run = msgpack.Unpacker(max_buffer_size=len(packed))
         dry_run.feed(packed)
         dry_run.skip()
-    return msgpack.unpackb(packed)
+    return msgpack.unpackb(packed, object_pairs_hook=_map_without_repeats)
+
+
+def _map_without_repeats(pairs: list[tuple[Any, Any]]) -> Header:
+    if len(entries := dict(pairs)) < len(pairs):
+        raise ValueError("a map holds the same key twice")
+    return entries
 
 
 def decode(buffer: memoryview) -> Frame:
@@ -104,14 +115,15 @@ def decode(buffer: memoryview) -> Frame:
     header_bytes = PREFIX.unpack_from(buffer)[1]
     try:
         header = _unpacked(buffer[PREFIX.size : PREFIX.size + header_bytes])
-        if type(header) is not dict:
-            raise TypeError("it is not a map")
+        if type(header) is not dict or type(described := header.pop("arrays", [])) is not list:
+            raise TypeError("it must be a map, and its arrays a list")
         offset, arrays = PREFIX.size + _aligned(header_bytes), []
-        for name, shape in header.pop("arrays", ()):
-            dtype = WIRE_DTYPES[name]
+        for name, shape in described:
+            if type(shape) is not list or any(type(size) is not int for size in shape):
+                raise TypeError("an array's shape must be a list of integers")
             if not 0 < len(shape) <= 3 or min(shape) < 0 or math.prod(shape) > len(buffer):
                 raise ValueError("an array's shape is out of range")
-            arrays.append(np.ndarray(shape, dtype, buffer, offset))
+            arrays.append(np.ndarray(shape, WIRE_DTYPES[name], buffer, offset))
             offset += _aligned(arrays[-1].nbytes)
     except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"the frame's header is malformed ({type(error).__name__}: {str(error)[:80]!r})") from error
@@ -121,7 +133,7 @@ def decode(buffer: memoryview) -> Frame:
 
 
 class FrameCache:
-    """Decodes the frames that come to lie at the start of one buffer.
+    """Decodes the frames that arrive, one after another, at the start of one buffer.
 
     A decoding loop sends the same few headers over and over. For each, one `Frame` is made, whose arrays show
     whatever the buffer holds now.
@@ -132,7 +144,7 @@ class FrameCache:
         self._frames: dict[bytes, tuple[Frame, int]] = {}
 
     def frame(self, limits: Limits, held: int | None = None) -> Frame | None:
-        """None unless the buffer holds exactly one frame in its first `held` bytes, where that is given."""
+        """If `held` is given, returns None unless the frame has exactly that many bytes."""
         key = self._buffer[: PREFIX.size + min(PREFIX.unpack_from(self._buffer)[1], CACHED_HEADER_BYTES)].tobytes()
         frame, size = self._frames.get(key) or (None, frame_size(self._buffer, limits))
         if held is not None and held != size:
@@ -147,45 +159,38 @@ class FrameCache:
 
 
 class FrameReader:
-    """Assembles frames from a non-blocking socket. A small one's arrays last only until the next `receive`."""
+    """Assembles frames from a non-blocking socket. A small frame's arrays last only until the next `receive`."""
 
     def __init__(self, connection: socket.socket, limits: Limits) -> None:
         self._socket, self.limits = connection, limits
         self._inbox, self._held = memoryview(bytearray(SMALL_BYTES)), 0
         self._cache = FrameCache(self._inbox)
-        self._frame: memoryview | None = None
-        self._filled = 0
+        self._buffer = self._inbox  # A frame that is larger than the inbox gets a buffer of its own.
+        self.unfinished_bytes = 0  # This is the size of the frame that has begun, before memory is taken for it.
 
     @property
     def in_mid_frame(self) -> bool:
-        return self._frame is not None or self._held > 0
+        return self._held > 0
 
     def receive(self) -> list[Frame]:
         """Reads once, and returns the frames that are then complete. Raises `EOFError` when the peer has closed."""
-        if self._frame is not None:
-            self._filled += self._read_into(self._frame[self._filled :])
-            if self._filled < len(self._frame):
-                return []
-            frame, self._frame = self._frame, None
-            return [decode(frame)]
-
-        self._held += self._read_into(self._inbox[self._held : min(self.limits.frame_bytes, SMALL_BYTES)])
-        if self._held >= PREFIX.size and (only := self._cache.frame(self.limits, self._held)):
-            self._held = 0
-            return [only]
-        frames, start = [], 0
-        while self._held - start >= PREFIX.size:
-            size = frame_size(self._inbox[start:], self.limits)
-            if size > self._held - start:
-                self._frame, self._filled = np.empty(size, np.uint8).data, self._held - start
-                self._frame[: self._filled] = self._inbox[start : self._held]
-                start = self._held
-            else:
-                frames.append(decode(memoryview(bytearray(self._inbox[start : start + size]))))
-                start += size
-        self._held -= start
-        if self._held:
-            self._inbox[: self._held] = self._inbox[start : start + self._held]
+        if self.unfinished_bytes > len(self._buffer):
+            self._buffer = np.empty(self.unfinished_bytes, np.uint8).data
+            self._buffer[: self._held] = self._inbox[: self._held]
+        buffer, frames = self._buffer, []
+        self._held += self._read_into(buffer[self._held : self.limits.frame_bytes])
+        if buffer is not self._inbox:
+            whole = decode(buffer) if self._held == len(buffer) else None
+        else:
+            whole = self._cache.frame(self.limits, self._held) if self._held >= PREFIX.size else None
+        if whole:
+            self._buffer, self._held, self.unfinished_bytes = self._inbox, 0, 0
+            return [whole]
+        while self._held >= PREFIX.size and (size := frame_size(buffer, self.limits)) <= self._held:
+            frames.append(decode(memoryview(bytearray(buffer[:size]))))
+            self._held -= size
+            buffer[: self._held] = buffer[size : size + self._held]
+        self.unfinished_bytes = size if self._held >= PREFIX.size else 0
         return frames
 
     def _read_into(self, buffer: memoryview) -> int:
@@ -198,17 +203,17 @@ class FrameReader:
         return count
 
 
-def send_some(connection: socket.socket, parts: list[Part]) -> None:
-    """Sends what a non-blocking socket takes, and removes that from `parts`."""
-    while parts:
-        try:
-            sent = connection.send(parts[0])
-        except BlockingIOError:
-            return
-        if sent < len(parts[0]):
+def send_some(connection: socket.socket, parts: list[Part]) -> bool:
+    """Sends what a non-blocking socket takes, and removes that from `parts`. Returns whether it took anything."""
+    sent = 0
+    try:
+        while parts and (sent := connection.send(parts[0])) == len(parts[0]):
+            del parts[0]
+        if parts:
             parts[0] = memoryview(parts[0])[sent:]
-            return
-        del parts[0]
+    except BlockingIOError:
+        pass
+    return sent > 0
 
 
 def tune(connection: socket.socket) -> None:

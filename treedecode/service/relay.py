@@ -11,7 +11,7 @@ from ..tracing import traced
 from . import protocol
 from .protocol import Frame
 
-LEADER_NAP_SECONDS = 0.01  # MPI has no wait that sleeps, so an idle leader polls, at most this rarely
+LEADER_NAP_SECONDS = 0.01  # MPI has no wait that sleeps, so an idle node leader polls at this interval.
 
 
 class Relay:
@@ -29,10 +29,10 @@ class Relay:
 
     @traced
     def send(self, frame: Frame) -> None:
-        """Rank 0 only."""
+        """Only rank 0 calls this."""
         self._await_readers()
         size = 0
-        for part in protocol.encode(frame.header, frame.arrays):
+        for part in protocol.encode(frame):
             self._view[size : size + len(part)] = part
             size += len(part)
         self._spread(self._topology.timeout)

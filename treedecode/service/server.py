@@ -1,5 +1,6 @@
-"""Rank 0's event loop: sockets in, requests to the dispatcher."""
+"""The event loop of rank 0. It accepts clients, hands their requests to the dispatcher, and drops stalled ones."""
 
+import hmac
 import logging
 import os
 import resource
@@ -9,20 +10,24 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..errors import Unavailable
+from .. import checks
+from ..errors import InvalidRequest, Unauthorized, Unavailable
+from .budget import Budget
 from .connection import Connection
 from .dispatcher import Dispatcher
-from .session import Request
+from .protocol import VERSION, Frame, Header
+from .session import Session
 from .transfers import POLL_SECONDS
 
 log = logging.getLogger(__name__)
-SPIN_SECONDS = 2e-3  # a decoding client is back sooner than this, and waking from sleep would slow it
+SPIN_SECONDS = 2e-3  # A decoding client is back sooner than this, and waking from sleep would slow it down.
 TICK_SECONDS = 0.1
 HELLO_SECONDS = 10
 BLOCKING_UPLOAD_SECONDS = 60
 STALLED_FRAME_SECONDS = 600
+STALLED_BUDGET_SECONDS = 2  # This limit applies instead while others wait for the memory that the frame holds.
 MAX_CLIENTS = 1024
-MAX_STRANGERS = 256  # connections that have yet to show the token
+MAX_UNAUTHENTICATED = 256
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -43,16 +48,17 @@ class Server:
         self._poller = select.epoll()
         self._poller.register(listener, select.EPOLLIN)
         self._connections: dict[int, Connection] = {}
-        self._strangers: dict[Connection, None] = {}  # oldest first
-        self._last_event = time.monotonic()
+        self._unauthenticated: dict[Connection, None] = {}  # The oldest comes first.
+        self._request_budget = Budget[Connection]()
+        self._reply_budget, self._last_event = dispatcher.reply_budget, time.monotonic()
 
     @property
     def clients(self) -> int:
-        return len(self._connections) - len(self._strangers)
+        return len(self._connections) - len(self._unauthenticated)
 
     def run(self, between_requests: Callable[[], None], on_tick: Callable[[], None]) -> None:
-        """Serves until the dispatcher has stopped. Both functions are called about ten times a second, and
-        `on_tick` on another thread, so also during a long step."""
+        """Serves until the dispatcher has stopped. Both functions are called about ten times a second.
+        `on_tick` runs on another thread, so it is also called during a long step."""
         finished = threading.Event()
         ticker = threading.Thread(target=self._tick, args=(finished, on_tick), daemon=True)
         ticker.start()
@@ -78,6 +84,8 @@ class Server:
                 self._sweep()
                 between_requests()
                 continue
+            if self._request_budget.queue:
+                self._resume_reading()
             spinning = now - self._last_event < SPIN_SECONDS
             events = self._poller.poll(0 if spinning else POLL_SECONDS if has_work else TICK_SECONDS)
             if events or has_work:
@@ -87,14 +95,20 @@ class Server:
             elif spinning:
                 os.sched_yield()
 
-    def _collect(self, events: list[tuple[int, int]]) -> list[Request]:
-        requests, knocked = [], False
+    def _resume_reading(self) -> None:
+        # Requests that wait for an upload may fill the budget, so that upload's own requests have to get past them.
+        blockers = self._dispatcher.blocking_sessions()
+        for connection in list(self._request_budget.queue):
+            connection.ask_for_room(urgent=connection.session in blockers)
+
+    def _collect(self, events: list[tuple[int, int]]) -> list[tuple[Session, Frame]]:
+        requests, incoming = [], False
         for descriptor, mask in events:
             connection = self._connections.get(descriptor)
             if connection is None:
-                knocked = True
+                incoming = True
                 continue
-            if mask & (select.EPOLLERR | select.EPOLLHUP):  # its client has given up on whatever is unread
+            if mask & (select.EPOLLERR | select.EPOLLHUP):  # The client has given up on whatever is unread.
                 self._drop(connection)
                 continue
             if mask & select.EPOLLOUT:
@@ -104,28 +118,36 @@ class Server:
                 self._drop(connection)
             elif frame:
                 requests.append((connection.session, frame))
-        if knocked:
+        if incoming:
             self._accept()
         return requests
 
     def _accept(self) -> None:
         try:
             accepted, _ = self._listener.accept()
-            connection = Connection(accepted, self._poller, self._token, self._admit)
+            connection = Connection(accepted, self._poller, self._greet, self._request_budget, self._reply_budget)
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
             log.warning("cannot accept a connection: %s", error.strerror)
-            self._poller.modify(self._listener, 0)  # until the next sweep, or this would spin
+            self._poller.modify(self._listener, 0)  # It is ignored until the next sweep, or the loop would spin.
             return
-        self._connections[accepted.fileno()], self._strangers[connection] = connection, None
-        if len(self._strangers) > MAX_STRANGERS:
-            self._dismiss(next(iter(self._strangers)), "too many connections have not said hello")
+        self._connections[accepted.fileno()], self._unauthenticated[connection] = connection, None
+        if len(self._unauthenticated) > MAX_UNAUTHENTICATED:
+            self._dismiss(next(iter(self._unauthenticated)), "too many connections have not said hello")
 
-    def _admit(self, connection: Connection) -> None:
+    def _greet(self, connection: Connection, hello: Header) -> None:
+        token, version = hello.get("token"), hello.get("version")
+        if hello.get("op") != "hello" or not isinstance(token, str):
+            raise Unauthorized("a connection must begin with a hello that carries the token")
+        if not hmac.compare_digest(token.encode(), self._token.encode()):
+            raise Unauthorized("the token is wrong: take it from the endpoint file of the running service")
+        if type(version) is not int or version != VERSION:
+            shown = checks.shown(version)
+            raise InvalidRequest(f"the service speaks protocol version {VERSION}, not {shown}: upgrade it")
         if self.clients >= MAX_CLIENTS:
             raise Unavailable(f"the service has {MAX_CLIENTS} clients, which is its limit: close some")
-        del self._strangers[connection]
+        del self._unauthenticated[connection]
 
     def _dismiss(self, connection: Connection, reason: str) -> None:
         if connection.greeted:
@@ -135,26 +157,30 @@ class Server:
 
     def _drop(self, connection: Connection) -> None:
         del self._connections[connection.socket.fileno()]
-        self._strangers.pop(connection, None)
+        self._unauthenticated.pop(connection, None)
         self._dispatcher.disconnect(connection.session)
         connection.close()
 
     def _sweep(self) -> None:
-        """Dismisses the silent clients that hold something."""
+        """Drops the clients that hold something and have fallen silent."""
         self._poller.modify(self._listener, select.EPOLLIN)
         blockers, now = self._dispatcher.blocking_sessions(), time.monotonic()
-        ready = {descriptor for descriptor, _ in self._poller.poll(0)}  # a long step must not count against them
+        # A client is not silent if it was the server that had no time to read, during a long step.
+        ready = {descriptor for descriptor, _ in self._poller.poll(0, len(self._connections) + 1)}
         for descriptor, connection in list(self._connections.items()):
-            silence = 0 if descriptor in ready else now - connection.last_active
+            if stalled := connection.waits_for_client:
+                connection.flush()  # The poller reports a slow reader's progress only in large steps.
+            silence = 0 if descriptor in ready or connection.paused else max(now - connection.last_active, 0)
+            in_the_way = self._request_budget.waits_for(connection) or self._reply_budget.waits_for(connection.session)
             if not connection.greeted and silence and now - connection.opened > HELLO_SECONDS:
                 self._dismiss(connection, f"there was no hello within {HELLO_SECONDS} s")
             elif silence > BLOCKING_UPLOAD_SECONDS and connection.session in blockers:
                 self._dismiss(connection, "its upload fell silent while others waited, and has been undone")
-            elif silence > STALLED_FRAME_SECONDS and connection.holds_buffers:
-                self._dismiss(connection, f"it stopped in the middle of a frame for {STALLED_FRAME_SECONDS} s")
+            elif stalled and silence > (STALLED_BUDGET_SECONDS if in_the_way else STALLED_FRAME_SECONDS):
+                self._dismiss(connection, f"it stopped in the middle of a frame for {silence:.0f} s")
 
     def _tick(self, finished: threading.Event, on_tick: Callable[[], None]) -> None:
         while not finished.wait(TICK_SECONDS):
             for connection in list(self._connections.values()):
-                connection.reassure(TICK_SECONDS)
+                connection.send_heartbeat(TICK_SECONDS)
             on_tick()

@@ -1,4 +1,4 @@
-"""A service that lives as long as its client."""
+"""Starts a service that lives as long as its client."""
 
 import logging
 import math
@@ -13,10 +13,10 @@ from typing import Any
 
 from .. import checks
 from ..errors import Error, SnapshotError, Unavailable
+from ..settings import ServiceSettings
 from . import launcher
 from .client import Client, open_channel, stop_service
 from .endpoint import clear_stale
-from .options import parse_flags
 
 log = logging.getLogger(__name__)
 START_SECONDS = 300
@@ -30,8 +30,7 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
     `flags` are the service's, as in `cache_size="1GiB"`.
     """
     ranks = checks.integer("ranks", ranks, 1, 4096)
-    settings, options = parse_flags(flags)
-    parsed = vars(settings) | vars(options)
+    parsed = vars(ServiceSettings.parse(flags))
     service = Service(ranks, {name: parsed[name] for name, value in flags.items() if value is not None})
     try:
         service.wait_until_ready()
@@ -47,16 +46,16 @@ class Service:
     def __init__(self, ranks: int, flags: dict[str, Any]) -> None:
         command = launcher.mpirun(ranks, "-m", "treedecode.serve", f"--owner-pid={os.getpid()}")
         if "endpoint_file" in flags:
-            clear_stale(Path(flags["endpoint_file"]))  # or it would be taken for the new service's
+            clear_stale(Path(flags["endpoint_file"]))  # Otherwise it would be taken for the new service's.
         directory = Path(tempfile.mkdtemp(prefix="treedecode-"))
         flags = {"endpoint_file": directory / "endpoint.json"} | flags
         self.endpoint_file, self._log = Path(flags["endpoint_file"]).absolute(), directory / "service.log"
         for name, value in flags.items():
             if value is not False:
                 command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
-        self._start_seconds = math.inf if flags.get("restore") else START_SECONDS  # a restore has its own limits
+        self._start_seconds = math.inf if flags.get("restore") else START_SECONDS  # A restore has its own limits.
         with self._log.open("wb") as output:
-            # In a session of its own, so that Ctrl-C reaches the caller alone.
+            # It gets a session of its own, so that Ctrl-C reaches only the caller.
             self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -85,10 +84,10 @@ class Service:
 
 
 def _stop(process: subprocess.Popen[bytes], endpoint_file: Path, directory: Path, owner: int) -> None:
-    if os.getpid() != owner:  # a forked child is exiting
+    if os.getpid() != owner:  # A forked child is exiting.
         return
     try:
-        if process.poll() is None:  # else the file may by now be another service's
+        if process.poll() is None:  # Otherwise the file may by now be another service's.
             stop_service(endpoint_file, STOP_SECONDS)
     except Error as error:
         process.terminate()

@@ -1,15 +1,15 @@
-"""Shares time between long calls, which come as the slices of an upload, and everyone else's steps."""
+"""Shares time fairly between long calls, which arrive as the slices of an upload, and other clients' steps."""
 
 import time
 
 from .session import Session
 
-IDLE_SECONDS = 0.005  # a client that is decoding is back sooner than this
+IDLE_SECONDS = 0.005  # A client that is decoding is back sooner than this.
 
 
-class Turns:
-    """Taking turns request by request would give a decoder one layer for each slice. So after a slice its client
-    yields for as long as that took, or until the others fall idle."""
+class Fairness:
+    """Alternating request by request would let a decoding client run only one layer per slice. So after each slice,
+    the uploading client yields for as long as the slice took, or until the others fall idle."""
 
     def __init__(self) -> None:
         self._others_served_at = 0.0

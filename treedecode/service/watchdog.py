@@ -1,4 +1,4 @@
-"""Tells a frozen rank from a busy one. A thread of each rank sends heartbeats to the next, round a ring."""
+"""Tells a frozen rank from a busy one. A thread on each rank sends heartbeats to the next rank in a ring."""
 
 import threading
 import time
@@ -8,12 +8,12 @@ from mpi4py import MPI
 
 from ..combine.topology import wait
 
-START_SECONDS = 60  # loading libraries can keep the thread from running
+START_SECONDS = 60  # While a rank loads libraries, its thread may not get to run.
 BEAT, FAREWELL = b"\0", b"\1"
 
 
 class Watchdog(threading.Thread):
-    """`fail` is told which rank is silent, and ends the job. Making and closing one are collective."""
+    """`fail` is told which rank is silent, and ends the job. All ranks must create and close it together."""
 
     def __init__(self, comm: MPI.Intracomm, timeout: float, fail: Callable[[str], None]) -> None:
         super().__init__(daemon=True)

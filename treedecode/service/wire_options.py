@@ -1,4 +1,4 @@
-"""Options as a request carries them: scalars and flags in the header, arrays after those of the works."""
+"""The attention options on the wire. Scalars go in the header, and arrays follow the queries, keys and values."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +24,7 @@ ARRAY_DTYPES = {
 
 
 def encode_options(options: Options, arrays: list[np.ndarray]) -> dict[str, Any]:
-    """Returns the header's map, and adds to `arrays`."""
+    """Returns the map for the header, and appends the options' arrays to `arrays`."""
     fields = {key: value for key in SCALARS if (value := getattr(options, key)) != getattr(DEFAULTS, key)}
     if not options.has_arrays:
         return fields
