@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A cluster of hosts n1, n2, ... in namespaces of this machine, for as long as a command runs. Needs root and iproute2.
+# Emulates hosts n1, n2, ... in namespaces of this machine for as long as a command runs. It needs root and iproute2.
 #   local.sh [--hosts N] [--rate 1gbit] [--slurm] [-- COMMAND...]
 # The command, by default a shell, can use `mpirun -hosts n1:2,n2:2` (Open MPI: -H) and, with --slurm, sbatch.
 set -euo pipefail
@@ -23,7 +23,7 @@ for program in ip tc unshare ${slurm:+slurmctld slurmd sbatch munged}; do
   command -v "$program" >/dev/null || fail "$program is missing. Debian: apt install iproute2 slurmctld slurmd slurm-client munge"
 done
 
-# All below lives in new namespaces, so the kernel removes every link, mount and process when the command ends.
+# Everything below runs in new namespaces, so the kernel removes every link, mount and process when the command ends.
 (($$ == 1)) && [[ -n ${TREEDECODE_LOCAL_CLUSTER:-} ]] ||
   TREEDECODE_LOCAL_CLUSTER=yes exec unshare --net --mount --pid --fork --mount-proc --kill-child "$0" "${arguments[@]}"
 mount -t tmpfs none /run

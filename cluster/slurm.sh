@@ -1,5 +1,5 @@
-# Sourced by local.sh: starts Slurm, with a slurmd on each host. It claims Bridges-2's partitions and GPU types, though
-# the GPUs are dummy files, so that every script in launch/ can be submitted.
+# local.sh sources this file to start Slurm, with a slurmd on each host. The partitions and GPU types are those of
+# Bridges-2, so that every script in launch/ can be submitted, but the GPUs are dummy files.
 mkdir -p /run/slurm/state /run/munge
 export SLURM_CONF=/run/slurm/slurm.conf
 for ((i = 0; i < 16; i++)); do mknod "/run/slurm/gpu$i" c 1 3; done
@@ -11,7 +11,7 @@ END
 cat >"$SLURM_CONF" <<END
 ClusterName=local
 SlurmctldHost=$(hostname -s)(10.77.0.254)
-AuthInfo=cred_expire=5 # a requeued job waits this long
+AuthInfo=cred_expire=5 # A requeued job waits this many seconds.
 StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/spool-%n
 SlurmdPidFile=/run/slurm/%n.pid
@@ -29,7 +29,7 @@ END
 mungekey --create --keyfile /run/munge/key
 munged --force --key-file /run/munge/key --seed-file /run/munge/seed --log-file /run/munge/log
 slurmctld -D >/run/slurm/controller.log 2>&1 &
-for ((i = 1; i <= hosts; i++)); do # slurmd insists on a cgroup directory, and must not get this machine's
+for ((i = 1; i <= hosts; i++)); do # slurmd insists on a cgroup directory, and must not get this machine's own.
   "$here/enter.sh" "n$i" 'mount -t tmpfs none /sys/fs/cgroup && exec slurmd -D' >"/run/slurm/n$i.log" 2>&1 &
 done
 for ((deadline = SECONDS + 30; ; )); do

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Up to four GPUs of one Bridges-2 node. Change --gres and --ntasks-per-node together.
-# Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md has the arguments.
+# Runs on up to four GPUs of a shared Bridges-2 node. Change --gres and --ntasks-per-node together.
+# Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md explains the arguments.
 #SBATCH --job-name=treedecode
 #SBATCH --partition=GPU-shared
 #SBATCH --nodes=1

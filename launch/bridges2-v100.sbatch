@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Whole Bridges-2 nodes of eight V100s with 32 GB.
-# Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md has the arguments.
+# Runs on whole Bridges-2 nodes of eight V100s with 32 GB.
+# Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md explains the arguments.
 #SBATCH --job-name=treedecode
 #SBATCH --partition=GPU
 #SBATCH --nodes=1

@@ -1,4 +1,4 @@
-# Sourced at PSC Bridges-2. CuPy's wheel brings its own CUDA, so no module is needed for that.
+# setup.sh and job.sh source this file at PSC Bridges-2. CuPy's wheel brings its own CUDA, so no module is needed for that.
 
 # shellcheck disable=SC1091
 type module >/dev/null 2>&1 || source /etc/profile.d/modules.sh

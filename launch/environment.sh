@@ -1,8 +1,9 @@
-# Sourced by the other scripts. `prepare [EXTRA...]` activates a virtual environment that has this checkout, an MPI
-# and, where there is a GPU, CuPy. TREEDECODE_VENV moves it from .venv; PYTHON names the interpreter;
-# TREEDECODE_CUDA names the CUDA extra on a machine that shows no GPU.
+# The other scripts source this file. `prepare [EXTRA...]` activates a virtual environment and installs this checkout in
+# it, with an MPI if there is none and with CuPy if there is a GPU.
+# The environment is .venv unless TREEDECODE_VENV names another, and PYTHON chooses its interpreter. On a machine that
+# shows no GPU, such as a login node, TREEDECODE_CUDA names the CUDA extra.
 
-checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+checkout=$(cd -P "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${TREEDECODE_VENV:-$checkout/.venv}
 
 fail() {
@@ -28,22 +29,28 @@ activate() {
   source "$venv/bin/activate"
 }
 
+pip_install() { pip install --quiet --disable-pip-version-check "$@"; }
+
 prepare() {
-  local extras=("$@") cuda=${TREEDECODE_CUDA:-$(cuda_extra)} wanted
+  local extras=("$@") cuda=${TREEDECODE_CUDA:-$(cuda_extra)} kernels=$checkout/treedecode/kernels sources
   command -v "${CC:-cc}" >/dev/null || fail "no C compiler was found: install gcc, or set CC"
   [[ -z $cuda ]] || extras+=("$cuda")
   activate
 
-  # Install again only when the extras, the package's description or its C sources have changed.
-  local kernels=$checkout/treedecode/kernels
-  wanted=$(echo "$checkout" "${extras[@]}" | cat - "$checkout/pyproject.toml" "$kernels"/{*.h,cpu/*.[ch],../bench/*.c} | cksum)
-  if [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]] || ! compgen -G "$kernels/*.so" >/dev/null; then
-    echo "Installing treedecode into $venv (extras: ${extras[*]:-none})" >&2
-    pip install --quiet --disable-pip-version-check --editable "$checkout${extras[*]:+[$(IFS=,; echo "${extras[*]}")]}"
-    echo "$wanted" >"$venv/installed"
+  # The package is built again only when its description or its C sources have changed.
+  sources=$(echo "$checkout" | cat - "$checkout/pyproject.toml" "$kernels"/{*.h,cpu/*.[ch],../bench/*.c} | cksum)
+  if [[ $sources != "$(head -n 1 "$venv/installed" 2>/dev/null)" ]] || ! compgen -G "$kernels/*.so" >/dev/null; then
+    echo "Installing treedecode into $venv" >&2
+    pip_install --editable "$checkout"
+    echo "$sources" >"$venv/installed"
   fi
-  if ! command -v mpirun >/dev/null || ! python -m mpi4py --mpi-library >/dev/null 2>&1; then
-    echo "No MPI was found, so the mpich wheel is used. For your site's, load its module and delete $venv" >&2
-    pip install --quiet --disable-pip-version-check mpich
+  if [[ -n ${extras[*]:-} ]] && ! grep -qxF "${extras[*]}" "$venv/installed"; then
+    echo "Installing the extras: ${extras[*]}" >&2
+    pip_install "treedecode[$(IFS=, && echo "${extras[*]}")]" # The name refers to the package that was installed above.
+    echo "${extras[*]}" >>"$venv/installed"
+  fi
+  if ! command -v mpiexec >/dev/null || ! python -m mpi4py --mpi-library >/dev/null 2>&1; then
+    echo "No MPI was found, so the mpich wheel is used. To use your site's MPI, load its module and delete $venv" >&2
+    pip_install mpich
   fi
 }

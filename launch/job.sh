@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# What every sbatch script here runs: `job.sh [--bridges2] serve|generate|bench [FLAG...]`, with a rank for each task.
-# On SIGUSR1, which comes before the time limit, it takes a checkpoint and requeues; the next run restores that.
+# Every sbatch script in this folder runs `job.sh [--bridges2] serve|generate|bench [FLAG...]`, which starts a rank for
+# each Slurm task. When SIGUSR1 warns of the time limit, it takes a checkpoint and requeues the job.
 set -euo pipefail
 if [[ ${1:-} == --bridges2 ]]; then
   source "$(dirname "$0")/bridges2.sh"
@@ -11,19 +11,42 @@ source "$(dirname "$0")/environment.sh"
 [[ -x $venv/bin/treedecode ]] || fail "$venv is not set up: run launch/setup.sh first"
 export PATH=$venv/bin:$PATH
 
-state=${TREEDECODE_STATE:-$PWD/treedecode-$SLURM_JOB_ID} # a requeued job keeps its number
+command=${1:-} flags=("${@:2}")
+state=${TREEDECODE_STATE:-$PWD/treedecode-$SLURM_JOB_ID} # A requeued job keeps its number.
 ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))}
-export SLURM_GPU_BIND=none # a GPU that is hidden from a rank cannot be its peer
-export OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none # rank.py binds
-export HYDRA_LAUNCHER_EXTRA_ARGS=--cpu-bind=none
+export SLURM_GPU_BIND=none # A GPU that is hidden from a rank cannot be its peer.
 
-start() { # RANKS, then Python's arguments
+# MPI starts one daemon on each node through srun, and that daemon must get all of the job's cores there. Since 23.11
+# Slurm arranges this through HYDRA_LAUNCHER_EXTRA_ARGS and similar variables, so those must stay as they are.
+unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK
+# rank.py divides those cores among the ranks, so neither Slurm nor MPI should bind them first.
+export SLURM_CPU_BIND=none I_MPI_PIN=${I_MPI_PIN:-off}
+export OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none
+
+# Succeeds if the user gave the flag $1, and prints its value.
+given() {
+  local i
+  for i in "${!flags[@]}"; do
+    case ${flags[i]} in
+    "$1") printf %s "${flags[i + 1]:-}" && return ;;
+    "$1"=*) printf %s "${flags[i]#*=}" && return ;;
+    esac
+  done
+  return 1
+}
+
+# Adds a flag, with its value if it has one, unless the user gave that flag.
+default() { given "$1" >/dev/null || flags+=("$@"); }
+
+# Starts $1 ranks, and passes the other arguments to Python. Intel's mpirun is a shell script that SIGUSR1 would kill,
+# whereas every MPI's mpiexec passes that signal on to the ranks.
+start() {
   # shellcheck disable=SC2086
-  mpirun ${TREEDECODE_MPIRUN_FLAGS:-} -n "$1" "$venv/bin/python" "$checkout/launch/rank.py" "${@:2}" &
+  mpiexec ${TREEDECODE_MPIRUN_FLAGS:-} -n "$1" "$venv/bin/python" "$checkout/launch/rank.py" "${@:2}" &
   job=$!
 }
 
-# Waits for the job, and leaves its exit status in `status`. SIGUSR1 runs the arguments as a command.
+# Waits for the ranks, and leaves their exit status in `status`. On SIGUSR1 it runs its arguments as a command.
 supervise() {
   warned=
   trap 'warned=yes' USR1
@@ -36,35 +59,38 @@ supervise() {
 }
 
 requeue() {
-  echo "Requeuing; the next run restores from $state" >&2
+  echo "Requeuing; the next run restores from $(given --state-dir)" >&2
   scontrol requeue "$SLURM_JOB_ID"
   status=0
 }
 
-case ${1:-} in
+case $command in
 serve)
-  [[ " $* " != *" --endpoint-file"* && " $* " != *" --state-dir"* ]] ||
-    fail "in a job, set TREEDECODE_ENDPOINT and TREEDECODE_STATE in place of --endpoint-file and --state-dir"
-  start "$ranks" -m treedecode.serve --state-dir "$state" --restore "${@:2}"
-  supervise treedecode stop
+  default --state-dir "$state"
+  default --restore
+  default --endpoint-file "${TREEDECODE_ENDPOINT:-treedecode-endpoint.json}"
+  start "$ranks" -m treedecode.serve "${flags[@]}"
+  supervise treedecode stop --endpoint-file "$(given --endpoint-file)"
   [[ -z $warned ]] || requeue
   ;;
 generate)
-  [[ " $* " != *" --state-dir"* ]] || fail "in a job, set TREEDECODE_STATE in place of --state-dir"
-  start "$ranks" -m treedecode generate --state-dir "$state" --name document "${@:2}"
+  default --state-dir "$state"
+  default --name document
+  start "$ranks" -m treedecode generate "${flags[@]}"
   supervise kill -USR1 "$job"
-  [[ -z $warned || $status != 75 ]] || requeue
+  [[ -z $warned || $status != 75 ]] || requeue # With status 75, generate says that it can resume.
   ;;
 bench)
   ((ranks > 1)) || fail "the scaling benchmark needs at least two tasks"
+  ! given --output >/dev/null || fail "bench writes a file for each rank count: set TREEDECODE_STATE in place of --output"
   mkdir -p "$state"
   for ((count = 2; count < 2 * ranks; count *= 2)); do
     count=$((count < ranks ? count : ranks))
-    start "$count" -m treedecode bench combine --output "$state/combine-$count.tsv" "${@:2}"
+    start "$count" -m treedecode bench combine --output "$state/combine-$count.tsv" "${flags[@]}"
     wait "$job"
   done
   status=0
   ;;
-*) fail "the first argument must be serve, generate or bench, not '${1:-}'" ;;
+*) fail "the first argument must be serve, generate or bench, not '$command'" ;;
 esac
 exit "$status"

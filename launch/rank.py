@@ -1,4 +1,4 @@
-"""Runs Python, with the arguments given, as one rank of a job: on its share of the cores, whichever the launcher."""
+"""Runs Python with the given arguments as one rank of a job, bound to its share of the node's cores."""
 
 import os
 import sys
@@ -7,16 +7,18 @@ from pathlib import Path
 LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"), ("MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 
 
-def place(core: int) -> list[int]:
-    """Sorts the threads of one core, and the cores of one socket, side by side."""
+def position(core: int) -> list[int]:
+    """Sorting by this keeps the threads of one core together, and the cores of one socket too."""
     topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
     return [int((topology / name).read_text()) for name in ("physical_package_id", "core_id") if topology.exists()]
 
 
+# If the launcher was told to bind the ranks, dividing their cores a second time would leave most of them idle.
+is_bound = os.sched_getaffinity(0) != os.sched_getaffinity(os.getppid())
 for names in LOCAL_RANKS:
-    if names[0] in os.environ:
+    if names[0] in os.environ and not is_bound:
         rank, size = (int(os.environ[name]) for name in names)
-        cores = sorted(sorted(os.sched_getaffinity(0)), key=place)
+        cores = sorted(sorted(os.sched_getaffinity(0)), key=position)
         if size <= len(cores):
             os.sched_setaffinity(0, cores[rank * len(cores) // size : (rank + 1) * len(cores) // size])
 

@@ -1,17 +1,18 @@
 #!/usr/bin/env bash
-# Run once on a login node: `setup.sh bridges2|slurm [MODEL...]` installs what jobs need, and downloads the models.
-# At other sites than Bridges-2, first load an MPI module, and set TREEDECODE_CUDA to cuda12 or cuda13 for GPU jobs.
+# `setup.sh [bridges2|slurm] [MODEL...]` installs treedecode with torch and transformers, and downloads the models.
+# On a cluster, run it once on a login node. At sites other than Bridges-2, first load an MPI module, and set
+# TREEDECODE_CUDA to cuda12 or cuda13 if the jobs will have GPUs.
 set -euo pipefail
 [[ ${1:-} != bridges2 ]] || source "$(dirname "$0")/bridges2.sh"
+[[ ${1:-} != bridges2 && ${1:-} != slurm ]] || shift
 source "$(dirname "$0")/environment.sh"
-[[ ${1:-} == bridges2 || ${1:-} == slurm ]] || fail "the first argument must be bridges2 or slurm, not '${1:-}'"
 
 if [[ -n ${TREEDECODE_TORCH_INDEX:-} ]]; then
   activate
-  pip install --quiet --disable-pip-version-check --index-url "$TREEDECODE_TORCH_INDEX" torch
+  pip_install --index-url "$TREEDECODE_TORCH_INDEX" torch
 fi
 prepare transformers
-for model in "${@:2}"; do
+for model; do
   hf download "$model" --exclude 'original/*' --exclude 'onnx/*'
 done
-echo "Ready. From $checkout, submit one of launch/*.sbatch; docs/slurm.md has examples."
+echo "Ready. Run 'source $venv/bin/activate' to use treedecode here, or see docs/slurm.md to submit a job."

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Any Slurm site. Give sbatch the partition, the nodes, --gres=gpu:N and one task for each GPU.
-# Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md has the arguments.
+# Runs at any Slurm site. Give sbatch the partition, the nodes, --gres=gpu:N and one task for each GPU.
+# Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md explains the arguments.
 #SBATCH --job-name=treedecode
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1

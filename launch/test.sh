@@ -6,5 +6,5 @@ prepare dev transformers
 cd "$checkout"
 # The tests run more ranks than there are cores, which idle threads must not hold on to.
 export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-passive} OPENBLAS_NUM_THREADS=${OPENBLAS_NUM_THREADS:-1}
-# tests/test_under_mpirun.py starts those marked `mpi`.
+# tests/test_under_mpirun.py starts the tests that are marked `mpi`.
 exec pytest -m "not mpi" "$@"

@@ -7,37 +7,45 @@ from typer import Option
 
 from .. import checks
 from ..api.geometry import CACHE_DTYPES, MAX_TOKENS
-from ..planning import prediction, profile, shape
-from ..sizes import format_size
+from ..planning import prediction, profile, shape, this_machine
+from ..sizes import format_size, parse_tokens
 from .output import out
 
 
 def plan(
     model: Annotated[str, Option(help=f"A name on the Hugging Face hub, a directory, or {', '.join(shape.BUILT_IN)}.")],
-    tokens: Annotated[int, Option(min=1, max=MAX_TOKENS, help="The length of the context.")],
-    cluster: Annotated[str, Option(help=f"A TOML profile, or one of {', '.join(profile.shipped_names())}.")],
-    ranks: Annotated[int | None, Option(min=1, help="Plan for so many.", show_default="the fewest possible")] = None,
-    cache_dtype: Annotated[str, Option(help=f"One of {', '.join(CACHE_DTYPES)}.")] = "bfloat16",
+    tokens: Annotated[str, Option(help="The length of the context, as 120000, 128k (131,072) or 1M.")],
+    cluster: Annotated[
+        str | None,
+        Option(help=f"A TOML profile, or one of {', '.join(profile.shipped_names())}.", show_default="this machine"),
+    ] = None,
+    ranks: Annotated[int | None, Option(min=1, help="Plan for this many ranks.", show_default="the fewest")] = None,
+    cache_dtype: Annotated[
+        str | None, Option(help=f"One of {', '.join(CACHE_DTYPES)}.", show_default="bfloat16, or float16 on V100s")
+    ] = None,
 ) -> None:
-    """Work out the memory and ranks that a context needs, predict its speed, and print the sbatch line."""
-    machine, dtype = profile.load(cluster), checks.choice("--cache-dtype", cache_dtype, CACHE_DTYPES)
-    sizes = shape.load(model)
-    chosen, needed = prediction.choose(sizes, machine, tokens, dtype, ranks)
-    weights, cache, room = map(format_size, (chosen.weight_bytes, chosen.cache_bytes, chosen.room_bytes))
-    sbatch = machine.sbatch
-    for name, count in {"nodes": chosen.nodes, "ranks": chosen.ranks, "per_node": chosen.ranks // chosen.nodes}.items():
-        sbatch = sbatch.replace(f"{{{name}}}", str(count))
+    """Work out the memory and ranks that a context needs, predict its speed, and print the command that runs it."""
+    length = parse_tokens("--tokens", tokens, MAX_TOKENS)
+    if cache_dtype is not None:
+        checks.choice("--cache-dtype", cache_dtype, CACHE_DTYPES)
+    sizes, machine = shape.load(model), this_machine.measure() if cluster is None else profile.load(cluster)
+    cache_dtype = cache_dtype or ("bfloat16" if machine.dtype == "auto" else machine.dtype)
+    chosen, needed = prediction.choose(sizes, machine, length, cache_dtype, ranks)
+    weights, cache, capacity = map(format_size, (chosen.weight_bytes, chosen.cache_bytes, chosen.capacity_bytes))
     named = "MODEL" if model in shape.BUILT_IN else shlex.quote(model)
-    mode = "in a CUDA graph" if chosen.in_graph else "eager"
+    dtype_flag = "" if machine.dtype == "auto" else f" --dtype {machine.dtype}"
+    nodes = "a shared node" if chosen.on_shared_node else f"{chosen.nodes} node(s)"
+    mode = "in a CUDA graph" if chosen.in_graph else "without a CUDA graph"
     lines = [
-        f"{tokens:,} tokens in {dtype} on {machine.description}",
-        f"ranks needed: {needed}; planned: {chosen.ranks} on {chosen.nodes} node(s)",
-        f"memory per rank: {weights} of 16-bit weights, and {cache} of cache out of {room}",
+        f"{length:,} tokens in {cache_dtype} on {machine.description}",
+        f"ranks needed: {needed}; planned: {chosen.ranks} on {nodes}",
+        f"memory per rank: {weights} of 16-bit weights, and {cache} of cache out of {capacity}",
         f"predicted attention step: {1e6 * chosen.attention_seconds():,.0f} us for a layer that sees all tokens",
         f"predicted time per token: {1e3 * chosen.token_seconds():,.1f} ms, {mode}",
         f"predicted prefill: {chosen.prefill_seconds():,.1f} s",
-        f"{sbatch} generate --model {named} --cache-dtype {dtype} --context FILE --prompt TEXT",
+        f"{chosen.launch_command} generate --model {named}{dtype_flag} --cache-dtype {cache_dtype} "
+        "--context FILE --prompt TEXT",
     ]
-    if sizes.position_limit and tokens > sizes.position_limit:
+    if sizes.position_limit and length > sizes.position_limit:
         lines.insert(1, f"note: that is beyond the model's position limit of {sizes.position_limit:,}")
     out.print("\n".join(lines), soft_wrap=True)

@@ -28,10 +28,27 @@ def load_mpi() -> Any:
     return MPI
 
 
+def interactive_step_variables() -> list[str]:
+    """The variables that would make a command typed in `srun -n 4 --pty bash` pass for one of four ranks.
+
+    An interactive shell gives each command a process group of its own, whereas a real task stays in Slurm's.
+    """
+    get = os.environ.get
+    is_typed = get("SLURM_PTY_PORT") and get("SLURM_PROCID") == "0" and get("SLURM_TASK_PID") != str(os.getpgrp())
+    if not is_typed or get("OMPI_COMM_WORLD_SIZE") or get("MPI_LOCALNRANKS"):  # An mpirun has set its own since.
+        return []
+    return [name for name in os.environ if name.startswith(("SLURM_STEP", "PMI_", "PMIX_"))]
+
+
+def _launcher_variable() -> str | None:
+    """The variable of the innermost launcher, since mpirun may run inside a Slurm step."""
+    stale = interactive_step_variables()
+    return next((name for name in LAUNCHER_SIZES if os.environ.get(name, "").isdigit() and name not in stale), None)
+
+
 def launched_ranks() -> int:
     """How many ranks a launcher has started along with this process. Loads no MPI."""
-    sizes = (os.environ.get(variable, "") for variable in LAUNCHER_SIZES)
-    return next((int(size) for size in sizes if size.isdigit()), 1)
+    return int(os.environ[variable]) if (variable := _launcher_variable()) else 1
 
 
 def world() -> Any:
@@ -40,11 +57,11 @@ def world() -> Any:
         # MPICH would abort inside MPI_Init under this launcher, with no word of why.
         if "OMPI_COMM_WORLD_SIZE" in os.environ and "MPICH" in mpi.get_vendor()[0]:
             raise _mismatch(mpi, "OMPI_COMM_WORLD_SIZE")
+        for name in interactive_step_variables():  # MPI would wait for the step's other tasks.
+            del os.environ[name]
         mpi.Init_thread()
-    for variable in LAUNCHER_SIZES:
-        launched = os.environ.get(variable, "")
-        if mpi.COMM_WORLD.size == 1 and launched.isdigit() and int(launched) > 1:
-            raise _mismatch(mpi, variable)
+    if (variable := _launcher_variable()) and mpi.COMM_WORLD.size == 1 < launched_ranks():
+        raise _mismatch(mpi, variable)
     return mpi.COMM_WORLD
 
 

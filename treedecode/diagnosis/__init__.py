@@ -1,1 +1,1 @@
-"""What `treedecode doctor` looks at."""
+"""The checks and measurements of `treedecode doctor`."""

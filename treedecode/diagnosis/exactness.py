@@ -1,4 +1,4 @@
-"""Attention through every kernel and combine path, against float64."""
+"""Compares every kernel and every way of merging with attention in float64."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,15 +14,15 @@ from ..kernels.cpu.attend import supported_instruction_sets
 Q_HEADS, KV_HEADS, HEAD_DIM, PREFILL_TOKENS = 8, 2, 64, 40
 
 
-def paths(on_gpus: bool, peers_work: bool) -> list[tuple[str, str]]:
-    """Pairs of `kernel` and `combine`."""
+def paths(on_gpus: bool, ranks_share_a_node: bool) -> list[tuple[str, str]]:
+    """Returns the pairs of the flags `kernel` and `combine` that are to be checked."""
     if not on_gpus:
         return [(kernel, "host") for kernel in supported_instruction_sets()]
-    return [("auto", "host"), ("portable", "host"), *[("auto", "peer")] * peers_work]
+    return [("auto", "host"), ("portable", "host"), *[("auto", "peer")] * ranks_share_a_node]
 
 
 def errors(engine: Engine) -> Iterator[tuple[str, float]]:
-    """For each case, its error as a share of its bound."""
+    """Yields each case's name, and its error as a fraction of the error allowed."""
     ranks = len(engine.stats()["ranks"])
     for dtype in CACHE_DTYPES:
         yield dtype, _worst_error(engine, 2 * ranks * PAGE_TOKENS + 7, dtype=dtype)
@@ -31,7 +31,7 @@ def errors(engine: Engine) -> Iterator[tuple[str, float]]:
 
 
 def _worst_error(engine: Engine, tokens: int, dtype: str, **keywords: Any) -> float:
-    """Of a prefill, a step and a batch."""
+    """Takes the worst of a prefill, a decode step and a batch of two sequences."""
     rng, seq = np.random.default_rng(0), engine.create(kv_heads=KV_HEADS, head_dim=HEAD_DIM, dtype=dtype, **keywords)
     rounding = NUMPY_DTYPES["bfloat16" if dtype == "bfloat16" else "float16"]
 

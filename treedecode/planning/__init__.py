@@ -1,1 +1,1 @@
-"""What `treedecode plan` predicts, from a model's shape and a machine's profile."""
+"""Predicts memory and speed for `treedecode plan`, from a model's shape and a machine's profile."""

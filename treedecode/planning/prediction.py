@@ -1,4 +1,4 @@
-"""Memory and time from a shape and a profile. docs/performance.md compares these with measurements."""
+"""Predicts memory and time from a model's shape and a machine's profile. docs/performance.md gives the error."""
 
 import math
 from dataclasses import dataclass
@@ -28,6 +28,23 @@ class Plan:
         return divide_up(self.ranks, self.profile.ranks_per_node)
 
     @property
+    def on_shared_node(self) -> bool:
+        return self.ranks <= self.profile.shared_ranks
+
+    @property
+    def can_be_requested(self) -> bool:
+        if self.profile.whole_nodes:
+            return self.on_shared_node or self.ranks % self.profile.ranks_per_node == 0
+        return self.ranks % self.nodes == 0
+
+    @property
+    def launch_command(self) -> str:
+        command = self.profile.shared_sbatch if self.on_shared_node else self.profile.sbatch
+        for name, count in {"nodes": self.nodes, "ranks": self.ranks, "per_node": self.ranks // self.nodes}.items():
+            command = command.replace(f"{{{name}}}", str(count))
+        return command
+
+    @property
     def layout(self) -> Layout:
         return Geometry.parse(
             self.shape.kv_heads, self.shape.head_dim, self.cache_dtype, 1, self.shape.value_dim
@@ -39,11 +56,12 @@ class Plan:
 
     @property
     def cache_bytes(self) -> int:
-        """On each rank."""
+        """The size of each rank's share of the cache."""
         return len(self.shape.windows) * BLOCK_BYTES * self.layout.blocks_for(self._pages(self.tokens))
 
     @property
-    def room_bytes(self) -> int:
+    def capacity_bytes(self) -> int:
+        """The size that a rank's cache has by default, once the weights are loaded."""
         return int(MEMORY_SHARES[self.profile.device] * (self.profile.memory - self.weight_bytes))
 
     def _pages(self, tokens: int) -> int:
@@ -54,12 +72,13 @@ class Plan:
         return 4 * self.shape.q_heads * self.layout.state_width
 
     def attention_seconds(self, window: int | None = None) -> float:
-        """One layer's decode step."""
+        """The time of one layer's attention in a decode step."""
         profile, seen = self.profile, min(window or self.tokens, self.tokens)
         read = self._pages(seen) * self.layout.page_tiles * self.layout.tile_bytes / (1e9 * profile.read_gb_per_s)
         rounds = math.floor(math.log2(self.nodes)) + 2 * (self.nodes.bit_count() > 1)
         hop = 1e-6 * profile.network_microseconds + self._state_bytes / (1e9 * profile.network_gb_per_s)
-        within_node = profile.node_microseconds if self.ranks > self.nodes else 0
+        node_rounds = (self.ranks > self.nodes) + (0 < profile.peer_group_size < self.ranks / self.nodes)
+        within_node = node_rounds * profile.node_microseconds
         return 1e-6 * (profile.step_microseconds + within_node) + read + rounds * hop
 
     @property
@@ -88,22 +107,25 @@ class Plan:
 
 
 def choose(shape: Shape, profile: Profile, tokens: int, cache_dtype: str, ranks: int | None) -> tuple[Plan, int]:
-    """The plan for `ranks`, or else for the fewest that can be asked for, and the fewest that hold the cache."""
-    per_node, most = profile.ranks_per_node, profile.nodes * profile.ranks_per_node
+    """Returns a plan, and the fewest ranks that would hold the cache.
+
+    The plan is for `ranks` if that is given, and otherwise for the smallest job that fits and can be requested.
+    """
+    most = profile.nodes * profile.ranks_per_node
     plans = [Plan(shape, profile, tokens, cache_dtype, count) for count in range(1, most + 1)]
-    if plans[0].room_bytes <= 0:
+    if plans[0].capacity_bytes <= 0:
         sizes = format_size(plans[0].weight_bytes), format_size(profile.memory)
         raise InvalidRequest("the weights must fit one device, but take {} of its {}".format(*sizes))
-    fitting = [plan for plan in plans if plan.cache_bytes <= plan.room_bytes]
+    fitting = [plan for plan in plans if plan.cache_bytes <= plan.capacity_bytes]
     if not fitting:
-        sizes = format_size(plans[-1].cache_bytes), format_size(plans[-1].room_bytes)
+        sizes = format_size(plans[-1].cache_bytes), format_size(plans[-1].capacity_bytes)
         raise InvalidRequest(
-            f"--tokens {tokens} would take {sizes[0]} on each of all {most} ranks, which have {sizes[1]}: "
-            "try --cache-dtype int8"
+            f"--tokens {tokens} would take {sizes[0]} on each of the {most} rank(s), which have room for {sizes[1]}: "
+            "try --cache-dtype int8, or a larger --cluster"
         )
-    offered = [p for p in fitting if p.ranks % per_node == 0 or (p.ranks % p.nodes == 0 and not profile.whole_nodes)]
+    offered = [plan for plan in fitting if plan.can_be_requested]
     chosen = next((plan for plan in offered if ranks in (None, plan.ranks)), None)
     if not chosen:
         counts = ", ".join(str(plan.ranks) for plan in offered[:8])
-        raise InvalidRequest(f"--ranks {ranks} cannot hold the cache or cannot be asked for here: try {counts}")
+        raise InvalidRequest(f"--ranks {ranks} cannot hold the cache or cannot be requested here: try {counts}")
     return chosen, fitting[0].ranks

@@ -1,4 +1,4 @@
-"""A machine's figures, from a TOML file. cluster/README.md explains the fields."""
+"""A machine's size and speed, read from a TOML file. cluster/README.md explains the fields."""
 
 import dataclasses
 import sys
@@ -35,6 +35,10 @@ class Profile:
     node_microseconds: float
     network_microseconds: float
     network_gb_per_s: float
+    dtype: str = "auto"
+    peer_group_size: int = 0  # All of a node's GPUs are peers unless this is given.
+    shared_ranks: int = 0
+    shared_sbatch: str = ""
 
 
 def shipped_names() -> list[str]:
@@ -42,14 +46,17 @@ def shipped_names() -> list[str]:
 
 
 def load(name: str) -> Profile:
-    """`name` is a file, or one of the profiles that come with treedecode."""
+    """`name` is the path of a file, or the name of one of the profiles that come with treedecode."""
     path = SHIPPED / f"{name}.toml" if name in shipped_names() else Path(name)
     try:
-        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        fields.pop("sources", None)
-        kinds = {field.name: field.type for field in dataclasses.fields(Profile)}
-        checks.known_keywords("field", fields, kinds)
-        return Profile(**{field: _checked(field, kind, fields.get(field)) for field, kind in kinds.items()})
+        given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        given.pop("sources", None)
+        fields = {field.name: field for field in dataclasses.fields(Profile)}
+        checks.known_keywords("field", given, fields)
+        if ("shared_ranks" in given) != ("shared_sbatch" in given):
+            raise InvalidRequest("shared_ranks and shared_sbatch must be given together")
+        wanted = [key for key, field in fields.items() if key in given or field.default is dataclasses.MISSING]
+        return Profile(**{key: _checked(key, fields[key].type, given.get(key)) for key in wanted})
     except OSError as error:
         known = ", ".join(shipped_names())
         raise InvalidRequest(
@@ -64,6 +71,8 @@ def _checked(field: str, kind: Any, value: Any) -> Any:
         raise InvalidRequest(f"the field {field} is missing")
     if field == "device":
         return checks.choice(field, value, ("cuda", "cpu"))
+    if field == "dtype":
+        return checks.choice(field, value, ("auto", "float16", "bfloat16"))
     if field == "memory":
         return parse_size(field, str(value))
     if kind is int:

@@ -11,9 +11,9 @@ class Shape(NamedTuple):
     kv_heads: int
     head_dim: int
     value_dim: int
-    windows: tuple[int | None, ...]  # by layer
+    windows: tuple[int | None, ...]  # Each layer's sliding window, or None for full attention.
     parameters: int
-    used_parameters: int  # for one token
+    used_parameters: int  # Those that one token reads, which leaves out idle experts and input embeddings.
     position_limit: int | None
 
 
@@ -21,7 +21,7 @@ BUILT_IN = {"llama-3.1-8b": Shape(32, 8, 128, 128, (None,) * 32, 8_030_261_248, 
 
 
 def load(source: str) -> Shape:
-    """Reads only the model's configuration."""
+    """Reads the model's configuration, and none of its weights."""
     if source in BUILT_IN:
         return BUILT_IN[source]
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):

@@ -5,10 +5,13 @@ import shutil
 import sys
 from pathlib import Path
 
+from ..combine.world import interactive_step_variables
 from ..errors import Unavailable
 
-# Open MPI 4 and 5 would refuse root and more ranks than cores, and pin each rank to one core. Others ignore these.
-OPEN_MPI_DEFAULTS = {
+LAUNCHER_DEFAULTS = {
+    # Inside a Slurm step, an mpirun that calls srun would otherwise wait for that step's cores for ever.
+    "SLURM_OVERLAP": "1",
+    # Open MPI 4 and 5 would refuse root and more ranks than cores, and would pin each rank to one core.
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -21,14 +24,16 @@ SHARING_CORES = {"GOMP_SPINCOUNT": "10000"}
 
 
 def mpirun(ranks: int, *python_arguments: str) -> list[str]:
-    """The command that runs this interpreter on so many ranks."""
+    """Returns the command that runs this interpreter on so many ranks."""
     # An MPI wheel hides the site's library from mpi4py, so its launcher comes first too.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    launcher = shutil.which("mpirun", path=path)
+    launcher = shutil.which("mpiexec", path=path)  # Intel's mpirun is a script that does not pass signals on.
     if not launcher:
-        raise Unavailable("mpirun was not found: load your site's MPI module, or `pip install mpich`")
+        raise Unavailable("mpiexec was not found: load your site's MPI module, or `pip install mpich`")
     return [launcher, "-n", str(ranks), sys.executable, *python_arguments]
 
 
 def environment() -> dict[str, str]:
-    return OPEN_MPI_DEFAULTS | dict(os.environ)
+    """The environment in which to run that command."""
+    stale = interactive_step_variables()
+    return LAUNCHER_DEFAULTS | {name: value for name, value in os.environ.items() if name not in stale}

@@ -1,0 +1,54 @@
+"""Measures a profile of the machine that `treedecode plan` runs on, which takes a second or two."""
+
+import dataclasses
+import importlib
+from typing import Any
+
+from ..combine.world import launched_ranks
+from ..diagnosis import speed
+from ..engine import resources
+from ..engine.engine import Engine
+from ..errors import InvalidRequest
+from . import profile
+
+
+def measure() -> profile.Profile:
+    """Plans for a rank on each GPU, or for one rank on all the cores.
+
+    The costs that only a whole model or several ranks would show are taken from a shipped profile.
+    """
+    if launched_ranks() > 1:
+        raise InvalidRequest("plan measures this machine as a single process: run it without mpirun or srun")
+    with Engine(cache_size=speed.CACHE_BYTES) as engine:
+        on_gpu, (rank,) = engine.device != "cpu", engine.stats()["ranks"]
+        arrays = importlib.import_module("cupy" if on_gpu else "numpy")
+        attention_tflops, matmul_tflops = _tflops(engine, arrays, on_gpu)
+        decode = speed.of_device(engine)
+    return dataclasses.replace(
+        profile.load("bridges2-h100" if on_gpu else "local"),
+        description=f"this machine ({rank['description']})",
+        sbatch="mpirun -n {ranks} treedecode",
+        nodes=1,
+        ranks_per_node=arrays.cuda.runtime.getDeviceCount() if on_gpu else 1,
+        whole_nodes=False,
+        shared_ranks=0,
+        memory=arrays.cuda.runtime.memGetInfo()[0] if on_gpu else resources.free_host_memory(),
+        dtype="float16" if on_gpu and int(arrays.cuda.Device().compute_capability) < 80 else "auto",
+        read_gb_per_s=decode.gb_per_s,
+        step_microseconds=decode.microseconds,
+        attention_tflops=attention_tflops,
+        matmul_tflops=matmul_tflops,
+    )
+
+
+def _tflops(engine: Engine, arrays: Any, on_gpu: bool) -> tuple[float, float]:
+    """Returns the speed of a causal prefill, and that of a matrix product."""
+    size, dim = 8192 if on_gpu else 1024, speed.HEAD_DIM
+    q, k = (arrays.ones((size, heads, dim), "float16") for heads in (speed.Q_HEADS, speed.KV_HEADS))
+    matrix, seq = arrays.ones((size, size), "float16" if on_gpu else "float32"), engine.create(**speed.SHAPE)
+    seq.append(k, k)
+    # Reading one number of the result waits for the GPU.
+    attention = speed.median_seconds(lambda: float(seq.attend(q)[0, 0, 0]), 3)
+    matmul = speed.median_seconds(lambda: float((matrix @ matrix)[0, 0]), 3)
+    seq.free()
+    return 2 * size**2 * speed.Q_HEADS * dim / attention / 1e12, 2 * size**3 / matmul / 1e12
