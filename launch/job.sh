@@ -86,7 +86,7 @@ bench)
   mkdir -p "$state"
   for ((count = 2; count < 2 * ranks; count *= 2)); do
     count=$((count < ranks ? count : ranks))
-    start "$count" -m treedecode bench combine --output "$state/combine-$count.tsv" "${flags[@]}"
+    start "$count" -m treedecode bench combine --output "$state/combine-$count.tsv" "${@:2}"
     wait "$job"
   done
   status=0

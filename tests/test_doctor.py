@@ -27,25 +27,44 @@ CpuBackend.step = faulty
 app(["doctor", "--device=cpu"])
 """
     output = run([sys.executable, "-c", program], succeeds=False)
-    assert "problem: kernel portable with combine host gives wrong results for float32. Cure:" in output
+    assert "problem: kernel portable with combine host gives wrong results for float32. To fix it," in output
 
 
-def rank(cores, gpu=None, visible_gpus=2, peers=(1,), unused_gpu=None):
-    return {"host": "a", "allowed_cores": 2} | locals()
+def rank(cores, gpu=None, visible="xy", peers="xy", unusable=None):
+    """Each letter names a GPU."""
+    return machine.Hardware("a", cores, 2, unusable, gpu, list(visible), [peer for peer in peers if peer != gpu])
+
+
+EIGHT_V100S = [rank([ord(gpu)], gpu, "abcdefgh", "abcd" if gpu < "e" else "efgh") for gpu in "abcdefgh"]
 
 
 @pytest.mark.parametrize(
-    ("ranks", "expected"),
+    ("ranks", "merges_on_host", "expected"),
     [
-        ([rank([0], "x"), rank([1], "y")], []),
-        ([rank([0])], [(False, "--bind-to none")]),
-        ([rank([0]), rank([0])], [(False, "fewer ranks")]),
-        ([rank([0, 1], unused_gpu="CuPy cannot be imported")], [(True, "cuda12")]),
-        ([rank([0], "x", 1), rank([1], "y", 1)], [(True, "--gpu-bind=none")]),
-        ([rank([0], "x", 1), rank([1], "x", 1)], [(False, "MPS")]),
-        ([rank([0], "x", peers=()), rank([1], "y")], [(False, "topo")]),
+        ([rank([0], "x"), rank([1], "y")], True, []),
+        ([rank([0])], True, [(False, "--bind-to none")]),
+        ([rank([0]), rank([0])], True, [(False, "fewer ranks")]),
+        ([rank([0, 1], unusable="CuPy cannot be imported")], True, [(True, "cuda12")]),
+        ([rank([0], "x", "x", ""), rank([1], "y", "y", "")], True, [(False, "--gpu-bind=none")]),
+        ([rank([0], "x", "x", ""), rank([1], "x", "x", "")], True, [(False, "MPS")]),
+        ([rank([0], "x", peers=""), rank([1], "y", peers="")], True, [(False, "topo")]),
+        ([rank([0], "x", "xyz", "z"), rank([1], "y", "xyz", "z")], True, [(False, "per GPU"), (False, "topo")]),
+        (EIGHT_V100S, False, []),
     ],
 )
-def test_each_finding_has_its_cure(ranks, expected):
-    for finding, (is_problem, cure) in zip(machine.findings(ranks, wants_gpus=True), expected, strict=True):
-        assert (finding.is_problem, cure in finding.cure) == (is_problem, True)
+def test_each_finding_has_its_fix(ranks, merges_on_host, expected):
+    for finding, (is_problem, fix) in zip(machine.findings(ranks, True, merges_on_host), expected, strict=True):
+        assert (finding.is_problem, fix in finding.fix) == (is_problem, True)
+
+
+@pytest.mark.parametrize(
+    ("listing", "visible", "is_problem"),
+    [("No devices found.", "0", False), ("GPU 0: Tesla V100", "", False), ("GPU 0: Tesla V100", "0", True)],
+)
+def test_gpus_that_the_job_was_not_given_are_no_problem(tmp_path, monkeypatch, listing, visible, is_problem):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {listing}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(machine.resources, "why_no_gpu", lambda: "CUDA sees no device")
+    assert any(finding.is_problem for finding in machine.findings([machine.detect("cpu")], True, True)) == is_problem

@@ -20,8 +20,8 @@ def pytest_pyfunc_call(pyfuncitem):
             pytest.skip(f"{program} is not installed")
     if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
         pytest.skip("namespaces need root")
-    if "MPICH" not in library_name():
-        pytest.skip("these tests use the flags of MPICH's mpirun")
+    if "Open MPI" in library_name():
+        pytest.skip("these tests use the flags and variables of Hydra, the launcher of MPICH and Intel MPI")
     inner = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid
     assert "1 passed" in run([ROOT / "cluster" / "local.sh", *marker.args, "--", *inner], ROOT)
     return True

@@ -1,6 +1,7 @@
-"""The real sbatch scripts under a real Slurm."""
+"""Runs the sbatch scripts and an interactive shell under a real Slurm."""
 
 import os
+import pty
 import re
 import shlex
 import subprocess
@@ -21,7 +22,7 @@ def job(tmp_path, monkeypatch):
     for name, value in {"TREEDECODE_HOME": ROOT, "TREEDECODE_VENV": sys.prefix, "PROJECT": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("LOCAL", str(tmp_path))
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # each host takes this machine's cores for its own
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # Each host takes this machine's cores for its own.
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
 
     def submit(script, options, *arguments):
@@ -43,15 +44,23 @@ def ended_well():
     return state == "COMPLETED"
 
 
-def test_a_service_outlives_its_time_limit(job, tmp_path, rng):
+def test_a_service_outlives_its_time_limit(job, tmp_path, rng, monkeypatch):
+    # Slurm 23.11 and later set these to an option that older releases lack, so another option stands in for it.
+    for name in ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"):
+        monkeypatch.setenv(name, "--job-name=from-slurm")
     log = job("bridges2-cpu.sbatch", "--nodes=2", "serve", "--device=cpu", "--host=10.77.0.1")
     endpoint = tmp_path / "treedecode-endpoint.json"
     eventually(endpoint.exists, 60)
     with treedecode.connect(endpoint) as store:
         ranks = store.stats()["ranks"]
         assert [rank["host"] for rank in ranks] == ["n1", "n1", "n2", "n2"]
+        step = run(["scontrol", "show", "step", "1.0"])
+        assert "Name=from-slurm" in step
+        assert "CPUs=256" in step
         if len(os.sched_getaffinity(0)) > 1:
-            assert os.sched_getaffinity(ranks[0]["pid"]).isdisjoint(os.sched_getaffinity(ranks[1]["pid"]))
+            first, second = (os.sched_getaffinity(rank["pid"]) for rank in ranks[:2])
+            assert first.isdisjoint(second)
+            assert first | second == os.sched_getaffinity(0)
         with open(f"/proc/{ranks[3]['pid']}/environ") as variables:
             assert f"TREEDECODE_KERNEL_CACHE={tmp_path}/" in variables.read()
         held = contents(filled(store, rng, 1000, layers=2, name="kept"))
@@ -70,7 +79,7 @@ def test_a_prefill_goes_on_in_the_next_job(job, tmp_path):
     for part in (transformers.LlamaForCausalLM(config), transformers.ByT5Tokenizer()):
         part.save_pretrained(tmp_path / "a model")
     flags = "--model=a model", f"--context={ROOT}/tests/data/story.txt", "--prompt=Who? $(id)", "--chunk-tokens=32"
-    log = job("slurm.sbatch", "--nodes=2", "generate", *flags, "--max-new-tokens=1", "--device=cpu")
+    log = job("slurm.sbatch", "--nodes=2", "generate", *flags, "--name", "mine", "--max-new-tokens=1", "--device=cpu")
     eventually(lambda: "prefill: " in log(), 120)
     warn_of_the_time_limit()
     eventually(ended_well, 120)
@@ -82,7 +91,39 @@ def test_a_prefill_goes_on_in_the_next_job(job, tmp_path):
 def test_the_scaling_benchmark_and_the_planned_lines(job, tmp_path):
     job("bridges2-shared.sbatch", "--ntasks-per-node=3", "bench", "--tokens=64", "--repeats=3", "--device=cpu")
     for profile in (ROOT / "cluster").glob("*.toml"):
-        line = command_line("plan", "--model=llama-3.1-8b", "--tokens=30000", f"--cluster={profile}").splitlines()[-1]
-        assert "to start at" in run(["sbatch", "--test-only", *shlex.split(line)[1:]], ROOT)
+        for options in [[], *[["--ranks=16"]] * (profile.stem in ("bridges2-h100", "bridges2-v100"))]:
+            plan = command_line("plan", "--model=llama-3.1-8b", "--tokens=30k", f"--cluster={profile}", *options)
+            assert "to start at" in run(["sbatch", "--test-only", *shlex.split(plan.splitlines()[-1])[1:]], ROOT)
     eventually(ended_well, 60)
     assert {path.name for path in (tmp_path / "treedecode-1").iterdir()} == {"combine-2.tsv", "combine-3.tsv"}
+
+
+COUNT_RANKS = """
+import treedecode
+with treedecode.Engine(device="cpu") as engine:
+    print("engine of", len(engine.stats()["ranks"]))
+"""
+
+
+def typed_in_a_shell(srun_options, commands, directory):
+    """Types the commands into `srun --pty bash`, and returns what the terminal showed."""
+    (directory / "count.py").write_text(COUNT_RANKS)
+    keyboard, terminal = pty.openpty()
+    srun = "srun", *srun_options.split(), "--pty", "bash", "--norc"
+    os.write(keyboard, f"PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH; {commands}; exit\n".encode())
+    with open(keyboard), open(terminal) as stdin:
+        return subprocess.check_output(srun, stdin=stdin, cwd=directory, text=True, timeout=120)
+
+
+def test_commands_in_an_interactive_shell(tmp_path):
+    commands = "python count.py", "mpiexec -n 1 python count.py", "python -m treedecode demo --ranks=3 --tokens=200"
+    for options in ("-n4 --mpi=none", "-n4 -N2 --mpi=pmi2"):
+        shown = typed_in_a_shell(options, " && ".join(commands[:: 1 if "none" in options else 2]), tmp_path)
+        assert shown.count("engine of 1") == (2 if "none" in options else 1)
+        assert "3 rank(s)" in shown
+
+    # Ranks that srun starts from such a shell inherit its variables, but they are real ranks.
+    commands = "srun --overlap -n2 --mpi=pmi2 python count.py; ! srun --overlap -n2 --mpi=none python count.py"
+    shown = typed_in_a_shell("-n4", commands, tmp_path)
+    assert shown.count("engine of") == shown.count("engine of 2") == 2
+    assert "launcher does not match the MPI library: srun started 2" in shown
