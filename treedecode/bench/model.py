@@ -20,10 +20,10 @@ from ..engine.engine import Engine
 from ..errors import Error
 from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
 from ..service.spawn import spawn
-from ..transformers import Document, verifying
-from ..transformers.calls import last_logits
-from ..transformers.hooks import cache_keyword
-from ..transformers.probing import geometry_of
+from ..transformers import Document, verify
+from ..transformers.forward import last_logits
+from ..transformers.attention import cache_keyword
+from ..transformers.compatibility import geometry_of
 from .results import OURS, Row, median_microseconds
 
 LLAMA_8B = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
@@ -108,19 +108,19 @@ class Bench:
 
     def _fill(self, document: Document, length: int) -> None:
         cache = document.cache
-        cache.match(self._tokens[None, : length + 1])
+        cache.match_prefix(self._tokens[None, : length + 1])
         for start in range(cache.length, length, FILL_TOKENS):
             k, v = self._random(2, min(FILL_TOKENS, length - start), self._geometry["kv_heads"])
             if not isinstance(cache.store, Engine):
                 k, v = k.cpu(), v.cpu()
             for layer in range(self._geometry["layers"]):
                 cache.sequences[0].append(k, v, layer)
-        cache.hold(self._tokens[None, :length])
+        cache.set_tokens(self._tokens[None, :length])
 
     def _error(self, document: Document, length: int) -> float | None:
         if length > min(self._lengths[0], 1 << 15):  # float64 on the host would take minutes
             return None
-        error, bound = verifying.attention_error(document.cache)
+        error, bound = verify.attention_error(document.cache)
         if not error < bound:
             raise Error(f"attention is {error:.1e} from float64, outside its bound")
         return error

@@ -69,7 +69,7 @@ def generate(
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise Unavailable("generate needs torch and transformers: pip install 'treedecode[transformers]'")
         with _without_collections():
-            from .answering import Job
+            from .generate_job import Job
 
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         with _on_every_rank():

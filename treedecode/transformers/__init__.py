@@ -1,6 +1,6 @@
 """Hugging Face models over the sharded cache. Needs the extra `transformers`."""
 
-from .attaching import attach
+from .patch import attach
 from .cache import ShardedCache
 from .document import Document
 

@@ -12,8 +12,8 @@ import torch
 from ..api.sequence import Sequence
 from ..api.store import Store
 from ..errors import InvalidRequest
-from . import hooks
-from .lengths import LengthCache
+from . import attention
+from .length_cache import LengthCache
 from .ranks import Ranks
 
 PADDING, UNKNOWN = -1, -2  # in place of a token id
@@ -40,7 +40,7 @@ class ShardedCache(LengthCache):
         self.sequences = [store.create(**geometry)]
         self.tokens = np.empty((1, 0), np.int32)  # by row and slot
         self.repeats_prompt = False  # whether the next call may begin with the tokens that are cached
-        self._overgrown = False  # whether a failed call may have left tokens in the first layers
+        self._dirty = False  # whether a failed call may have left tokens in the first layers
 
     def __repr__(self) -> str:
         return f"ShardedCache({len(self.sequences)} row(s) of {self.length} slots)"
@@ -60,19 +60,19 @@ class ShardedCache(LengthCache):
         """Gives the memory back to the store, which otherwise holds it until it closes."""
         while self.sequences:
             self.sequences.pop().free()
-        self.hold(np.empty((0, 0), np.int32))
+        self.set_tokens(np.empty((0, 0), np.int32))
 
     def hold(self, tokens: np.ndarray) -> None:
         """Notes what the sequences now contain."""
         self.tokens, self.length = tokens, tokens.shape[1]
 
     def keep(self, slots: int) -> None:
-        if slots < self.length or self._overgrown:
-            self._overgrown = True
-            self.hold(self.tokens[:, :slots])
+        if slots < self.length or self._dirty:
+            self._dirty = True
+            self.set_tokens(self.tokens[:, :slots])
             for seq, skipped in zip(self.sequences, leading_padding(self.tokens != PADDING), strict=True):
                 seq.truncate(self.length - skipped)
-            self._overgrown = False
+            self._dirty = False
 
     def select(self, rows: list[int]) -> None:
         """Makes the batch one of these rows, which may repeat. Repeats share their pages."""
@@ -81,7 +81,7 @@ class ShardedCache(LengthCache):
             seq = self.sequences[row]
             sequences.append(seq.fork() if seq in sequences else seq)
         dropped, self.sequences = [seq for seq in self.sequences if seq not in sequences], sequences
-        self.hold(self.tokens[rows])
+        self.set_tokens(self.tokens[rows])
         for seq in dropped:
             seq.free()
 
@@ -93,19 +93,19 @@ class ShardedCache(LengthCache):
         """Keeps only what a batch of prompts begins with, and leaves a token of each for the model to be called on."""
         self._check_open()
         shared = [[common_prefix(held, prompt) for held in self.tokens] for prompt in tokens[:, :-1]]
-        self.select([int(np.argmax(counts)) for counts in shared])
-        self.keep(min(map(max, shared)))
+        self.select_rows([int(np.argmax(counts)) for counts in shared])
+        self.truncate(min(map(max, shared)))
 
     @contextlib.contextmanager
     def growing(self, tokens: np.ndarray, visible: np.ndarray | None = None) -> Iterator[None]:
         """Surrounds a call of the model on `tokens`. `visible` is its attention mask, over all slots."""
         self._check_open()
         self.ranks.check_same(tokens)
-        self.keep(self.length)
+        self.truncate(self.length)
         if len(tokens) != len(self.sequences):
             if self.length:
                 raise InvalidRequest(f"the cache holds a batch of {len(self.sequences)}, not {len(tokens)}: reset() it")
-            self.select([0] * len(tokens))
+            self.select_rows([0] * len(tokens))
         shape = len(tokens), self.length + tokens.shape[1]
         visible = np.ones(shape, bool) if visible is None else visible
         if visible.shape != shape:
@@ -120,11 +120,11 @@ class ShardedCache(LengthCache):
             held[:, self.length :][tokens != PADDING] = UNKNOWN
         masks = [self._gaps(row[count:]) for row, count in zip(visible, skipped, strict=True)]
         firsts = np.maximum(skipped - self.length, 0).tolist()
-        self._overgrown = True
-        with hooks.attending(self.model, functools.partial(self.attend, firsts, masks)):
+        self._dirty = True
+        with attention.attending(self.model, functools.partial(self.attend, firsts, masks)):
             yield
-        self.hold(held)
-        self._overgrown = False
+        self.set_tokens(held)
+        self._dirty = False
 
     def _gaps(self, visible: np.ndarray) -> Any:
         """A mask from the first hidden key on, if there is one. Padding between turns makes those."""
@@ -151,16 +151,16 @@ class ShardedCache(LengthCache):
     def crop(self, tokens_to_remove: Any) -> None:
         """A negative count removes so many slots, and a positive one keeps so many."""
         if count := int(tokens_to_remove):
-            self.keep(count if count > 0 else max(self.length + count, 0))
+            self.truncate(count if count > 0 else max(self.length + count, 0))
 
     def reset(self) -> None:
-        self.keep(0)
+        self.truncate(0)
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        self.select(beam_idx.tolist())
+        self.select_rows(beam_idx.tolist())
 
     def batch_select_indices(self, indices: Any) -> None:
-        self.select(torch.arange(len(self.sequences))[torch.as_tensor(indices).cpu()].tolist())
+        self.select_rows(torch.arange(len(self.sequences))[torch.as_tensor(indices).cpu()].tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.select(np.arange(len(self.sequences)).repeat(repeats).tolist())
+        self.select_rows(np.arange(len(self.sequences)).repeat(repeats).tolist())

@@ -14,11 +14,11 @@ from ..errors import CacheFull, Error, InvalidRequest
 from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
 from ..kernels.layout import divide_up
 from ..sizes import format_size
-from . import calls
-from .attaching import attach
-from .keeping import Keeper
+from . import forward
+from .patch import attach
+from .named import Keeper
 from .sampling import NOT_FINITE, Sampler
-from .stepping import EagerStep, make_step
+from .decode_step import EagerStep, make_step
 
 Progress = Callable[[int, int], None]
 
@@ -52,7 +52,7 @@ class Document:
         *,
         name: str | None = None,
         cache_dtype: Any = None,
-        chunk_tokens: int = calls.CHUNK_TOKENS,
+        chunk_tokens: int = forward.CHUNK_TOKENS,
         graph: bool = True,
     ) -> None:
         self._chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1, MAX_TOKENS)
@@ -120,12 +120,12 @@ class Document:
     def _resume(self, prompt: np.ndarray, new_tokens: int) -> None:
         """Goes back to the longest cached beginning of the prompt, and reserves room for the rest and the answer."""
         cache, keeper = self.cache, self._keeper
-        cache.match(prompt[None])
+        cache.match_prefix(prompt[None])
         kept, kept_tokens = keeper.fork_matching(prompt[:-1]) if keeper else (None, 0)
         shared = kept.length() if kept else 0
         if kept and shared > cache.length:
             kept, cache.sequences[0] = cache.sequences[0], kept
-            cache.hold(prompt[None, :shared])
+            cache.set_tokens(prompt[None, :shared])
         if kept:
             kept.free()
         seq, missing = cache.sequences[0], len(prompt) + new_tokens - cache.length
@@ -155,7 +155,7 @@ class Document:
 
     def _prefill(self, prompt: np.ndarray, progress: Progress) -> Any:
         progress(self.cache.length, len(prompt))
-        for logits in calls.prefill(self.cache, prompt[None], self._chunk_tokens):
+        for logits in forward.prefill(self.cache, prompt[None], self._chunk_tokens):
             self._agreed(Sampler().choose(logits))  # waits for the GPU, and keeps NaN out of the named document
             if self._keeper:
                 self._keeper.keep(self.cache.sequences[0], prompt[: self.cache.length])

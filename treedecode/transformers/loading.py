@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from ..errors import InvalidRequest, Unavailable
-from .probing import check_config
+from .compatibility import check_config
 
 PLACEHOLDER = "\ue000"  # a character for private use, which no template has
 

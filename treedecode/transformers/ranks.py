@@ -21,7 +21,7 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         return self._topology.gather(value) if self._topology and self.size > 1 else [value]
 
-    def first(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """Rank 0's plain value."""
         return self.gather(None if self.rank else value)[0]
 
@@ -29,23 +29,23 @@ class Ranks:
         if self.size > 1 and len(set(self.gather(xxhash.xxh3_64_intdigest(tokens.tobytes())))) > 1:
             raise InvalidRequest("the ranks were given different tokens: an Engine's ranks must all pass the same")
 
-    def first_tensor(self, tensor: Any) -> Any:
+    def broadcast_tensor(self, tensor: Any) -> Any:
         """Rank 0's tensor. Only a checksum travels while all have the same."""
         flat = tensor.contiguous().view(-1).view(torch.uint8)
         words = flat.view(torch.int16).long()
         checksum = (words * torch.arange(1, len(words) + 1, device=words.device)).sum().item()
         if len(set(self.gather(checksum))) == 1:
             return tensor
-        data = bytearray(self.first(flat.cpu().numpy().tobytes()))
+        data = bytearray(self.broadcast(flat.cpu().numpy().tobytes()))
         return torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape).to(tensor.device)
 
     @contextlib.contextmanager
-    def drawing_alike(self, device: Any) -> Iterator[None]:
+    def shared_random_state(self, device: Any) -> Iterator[None]:
         """All ranks draw rank 0's random numbers, and the others get their own generators back afterwards."""
         on_gpu = device.type == "cuda"
         with torch.random.fork_rng([device] if on_gpu else [], enabled=self.rank > 0):
             if self.size > 1:
                 generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-                state = bytearray(self.first(generator.get_state().numpy().tobytes()))
+                state = bytearray(self.broadcast(generator.get_state().numpy().tobytes()))
                 generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
             yield

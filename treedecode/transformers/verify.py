@@ -9,10 +9,10 @@ from transformers import DynamicCache
 from .. import reference
 from ..api.sequence import Sequence
 from ..engine.resources import free_host_memory
-from . import hooks
+from . import attention
 from .cache import ShardedCache
-from .calls import last_logits
-from .lengths import LengthCache
+from .forward import last_logits
+from .length_cache import LengthCache
 
 STOCK_CHUNK_TOKENS, READ_TOKENS, SAMPLED_LAYERS = 128, 1 << 14, 4
 
@@ -57,7 +57,7 @@ def attention_error(cache: ShardedCache) -> tuple[float, float]:
         return out[None].to(q.dtype)
 
     token = torch.tensor(cache.tokens[:, -1:], dtype=torch.long, device=model.device)
-    with hooks.attending(model, attend):
+    with attention.attending(model, attend):
         last_logits(model, LengthCache(seq.layers, cache.length - 1), input_ids=token)
     return float(np.max(errors)), reference.ERROR_BOUNDS[seq.dtype]
 

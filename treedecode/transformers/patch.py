@@ -10,9 +10,9 @@ from transformers import LogitsProcessorList
 from ..api.store import Store
 from ..engine.engine import Engine
 from ..errors import InvalidRequest
-from . import calls, hooks
+from . import forward, attention
 from .cache import ShardedCache
-from .probing import geometry_of
+from .compatibility import geometry_of
 
 
 def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache:
@@ -28,7 +28,7 @@ def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache
             f"the model is on {model.device}, and this rank uses {store.device}: model.to(store.device)"
         )
     cache = ShardedCache(model, store, geometry)
-    for name, wrapper in (("forward", calls.forward), ("generate", _generate)):
+    for name, wrapper in (("forward", forward.forward), ("generate", _generate)):
         stock = getattr(model, name)
         if getattr(stock, "func", None) is not wrapper:  # a partial, so that a copy of the model gets its own
             setattr(model, name, functools.update_wrapper(functools.partial(wrapper, model, stock), stock, updated=()))
@@ -37,7 +37,7 @@ def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache
 
 def _generate(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """Stock `generate` trusts a cache to match the prompt and the batch, so this first makes it so."""
-    cache = calls.sharded_cache_in(model, list(keywords.values()))
+    cache = forward.sharded_cache_in(model, list(keywords.values()))
     if cache is None:
         return stock(*arguments, **keywords)
     given = dict(zip(inspect.signature(stock).parameters, arguments, strict=False))
@@ -49,30 +49,30 @@ def _generate(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywo
 
     ids = next((given[name] for name in ("inputs", "input_ids") if given.get(name) is not None), None)
     _check_settings(cache, setting, 0 if ids is None else ids.shape[1])
-    visible = calls.visible_slots(given.get("attention_mask"))
+    visible = forward.visible_slots(given.get("attention_mask"))
     if ids is not None and visible is None:
         visible = _inferred_mask(ids, setting)
     copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
     if ids is not None and visible is not None and visible.shape[1] > ids.shape[1]:  # only the new tokens were passed
         cache.batch_repeat_interleave(max(len(ids) * copies // max(len(cache.sequences), 1), 1))
-    elif ids is None or not calls.is_plain(given) or "position_ids" in given or setting("output_hidden_states"):
+    elif ids is None or not forward.depends_on_ids_only(given) or "position_ids" in given or setting("output_hidden_states"):
         cache.reset()
     else:
-        tokens = calls.labelled(ids.cpu().numpy(), visible)
+        tokens = forward.mark_padding(ids.cpu().numpy(), visible)
         cache.ranks.check_same(tokens)
-        cache.match(tokens)
-        for _ in calls.prefill(cache, tokens[:, :-1], setting("prefill_chunk_size") or calls.CHUNK_TOKENS):
+        cache.match_prefix(tokens)
+        for _ in forward.prefill(cache, tokens[:, :-1], setting("prefill_chunk_size") or forward.CHUNK_TOKENS):
             pass
         cache.batch_repeat_interleave(copies)
         cache.repeats_prompt = cache.length > 0
     if cache.length:
         given["prefill_chunk_size"] = None
     if cache.ranks.size > 1:  # with the same scores and the same random numbers, all choose rank 0's tokens
-        agree = lambda input_ids, scores: cache.ranks.first_tensor(scores)  # noqa: E731
+        agree = lambda input_ids, scores: cache.ranks.broadcast_tensor(scores)  # noqa: E731
         given["logits_processor"] = LogitsProcessorList([*(given.get("logits_processor") or ()), agree])
     try:
-        with cache.ranks.drawing_alike(model.device):
-            return stock(**given, **{hooks.cache_keyword(model): cache})
+        with cache.ranks.shared_random_state(model.device):
+            return stock(**given, **{attention.cache_keyword(model): cache})
     finally:
         cache.repeats_prompt = False
 
@@ -82,7 +82,7 @@ def _inferred_mask(ids: Any, setting: Callable[[str], Any]) -> Any:
     padding, ends = setting("pad_token_id"), setting("eos_token_id")
     if padding is None or padding in (ends if isinstance(ends, list) else [ends]):
         return None
-    return calls.visible_slots(ids != padding)
+    return forward.visible_slots(ids != padding)
 
 
 def _check_settings(cache: ShardedCache, setting: Callable[[str], Any], prompt_tokens: int) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from . import hooks
+from . import attention
 
 
 class LengthCache(Cache):
@@ -14,7 +14,7 @@ class LengthCache(Cache):
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *_: Any, **__: Any) -> tuple[Any, Any]:
         """Attention stores the keys, in the same step that reads them."""
-        hooks.announce(layer_idx)
+        attention.announce(layer_idx)
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:

@@ -5,46 +5,46 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import InvalidRequest
-from . import hooks
-from .lengths import LengthCache
+from . import attention
+from .length_cache import LengthCache
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
-class Asked(NamedTuple):
+class AttentionCall(NamedTuple):
     layer: int
     q: Any
     k: Any
     v: Any
 
 
-def dry_run(model: Any, tokens: Any, positions: Any, length: int) -> list[Asked]:
+def dry_run(model: Any, tokens: Any, positions: Any, length: int) -> list[AttentionCall]:
     """Calls the model as if so many tokens were cached, with zeros for attention. No store is involved."""
     asked = []
 
     def note(layer: int, q: Any, k: Any, v: Any, _: dict[str, Any]) -> Any:
-        asked.append(Asked(layer, q, k, v))
+        asked.append(AttentionCall(layer, q, k, v))
         return q.new_zeros((*q.shape[:3], v.shape[3]))
 
     cache = LengthCache(model.config.get_text_config(decoder=True).num_hidden_layers, length)
-    with torch.no_grad(), hooks.attending(model, note):
-        model(input_ids=tokens, position_ids=positions, use_cache=True, **{hooks.cache_keyword(model): cache})
+    with torch.no_grad(), attention.attending(model, note):
+        model(input_ids=tokens, position_ids=positions, use_cache=True, **{attention.cache_keyword(model): cache})
     return asked
 
 
 def check_config(config: Any) -> None:
     if config.is_encoder_decoder:
-        raise _unfit(config, "it is an encoder-decoder")
+        raise _unsupported(config, "it is an encoder-decoder")
     text = config.get_text_config(decoder=True)
     if other := sorted(set(getattr(text, "layer_types", None) or ()) - set(LAYER_TYPES)):
-        raise _unfit(config, f"it has layers of type {other[0]}, and only {' and '.join(LAYER_TYPES)} are supported")
+        raise _unsupported(config, f"it has layers of type {other[0]}, and only {' and '.join(LAYER_TYPES)} are supported")
     if getattr(text, "num_kv_shared_layers", 0):
-        raise _unfit(config, "some of its layers share the keys of others")
+        raise _unsupported(config, "some of its layers share the keys of others")
     rope = getattr(text, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):
         kind = parameters.get("rope_type", "") if isinstance(parameters, dict) else ""
         if "dynamic" in kind or kind == "longrope":
-            raise _unfit(config, f"its RoPE ({kind}) changes with the length, so cached keys would go stale")
+            raise _unsupported(config, f"its RoPE ({kind}) changes with the length, so cached keys would go stale")
 
 
 def geometry_of(model: Any) -> dict[str, Any]:
@@ -56,16 +56,16 @@ def geometry_of(model: Any) -> dict[str, Any]:
     try:
         asked = dry_run(model, positions, positions, 0)
     except InvalidRequest as error:
-        raise _unfit(model.config, str(error)) from error
+        raise _unsupported(model.config, str(error)) from error
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         reason = f"it does not leave attention and its masks to the AttentionInterface ({error!r})"
-        raise _unfit(model.config, reason) from error
+        raise _unsupported(model.config, reason) from error
     layers = model.config.get_text_config(decoder=True).num_hidden_layers
     if [entry.layer for entry in asked] != list(range(layers)):
-        raise _unfit(model.config, f"its {layers} layers call attention {len(asked)} times, not once each")
+        raise _unsupported(model.config, f"its {layers} layers call attention {len(asked)} times, not once each")
     shapes = {(*entry.k.shape[2:], entry.v.shape[3]) for entry in asked}
     if len(shapes) > 1:
-        raise _unfit(model.config, "its layers differ in their KV heads or dims")
+        raise _unsupported(model.config, "its layers differ in their KV heads or dims")
     kv_heads, head_dim, value_dim = shapes.pop()
     return {
         "layers": layers,
@@ -76,5 +76,5 @@ def geometry_of(model: Any) -> dict[str, Any]:
     }
 
 
-def _unfit(config: Any, reason: str) -> InvalidRequest:
+def _unsupported(config: Any, reason: str) -> InvalidRequest:
     return InvalidRequest(f"this {config.model_type} model cannot run exactly on a sharded cache: {reason}")

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from ..engine.engine import Engine
-from . import calls, hooks
+from . import forward, attention
 from .cache import ShardedCache
-from .lengths import LengthCache
+from .length_cache import LengthCache
 from .norms import fused_norms
-from .probing import dry_run
+from .compatibility import dry_run
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class EagerStep:
     def __call__(self, token: int) -> Any:
         """Caches the token and returns the logits [1, vocabulary] of the next."""
         model = self.cache.model
-        return calls.last_logits(model, self.cache, input_ids=torch.tensor([[token]], device=model.device))
+        return forward.last_logits(model, self.cache, input_ids=torch.tensor([[token]], device=model.device))
 
 
 class GraphStep(EagerStep):
@@ -37,18 +37,18 @@ class GraphStep(EagerStep):
         self._graph, stand_in = torch.cuda.CUDAGraph(), LengthCache(len(cache.layers), cache.length)
         attend = functools.partial(cache.attend, [0], [None])
         with (
-            hooks.attending(cache.model, attend),
+            attention.attending(cache.model, attend),
             fused_norms(cache.model),
             torch.cuda.graph(self._graph, stream=stream),
         ):
-            self._logits = calls.last_logits(cache.model, stand_in, input_ids=self._token, position_ids=self._position)
+            self._logits = forward.last_logits(cache.model, stand_in, input_ids=self._token, position_ids=self._position)
 
     def __call__(self, token: int) -> Any:
         """The next call overwrites the result."""
         self._token.fill_(token)
         self._position.fill_(self.cache.length)
         self._graph.replay()
-        self.cache.hold(np.append(self.cache.tokens, np.array([[token]], np.int32), axis=1))
+        self.cache.set_tokens(np.append(self.cache.tokens, np.array([[token]], np.int32), axis=1))
         return self._logits
 
 

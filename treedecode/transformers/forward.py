@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..errors import InvalidRequest
-from . import hooks
+from . import attention
 from .cache import PADDING, UNKNOWN, ShardedCache
 
 CHUNK_TOKENS = 4096
@@ -22,7 +22,7 @@ def sharded_cache_in(model: Any, arguments: list[Any]) -> ShardedCache | None:
     return cache
 
 
-def is_plain(inputs: dict[str, Any]) -> bool:
+def depends_on_ids_only(inputs: dict[str, Any]) -> bool:
     """Whether the keys and values follow from the token ids alone."""
     return all(name in PLAIN_INPUTS for name, value in inputs.items() if torch.is_tensor(value))
 
@@ -33,7 +33,7 @@ def visible_slots(mask: Any) -> np.ndarray | None:
     return None if mask is None else mask.bool().cpu().numpy()
 
 
-def labelled(ids: np.ndarray, visible: np.ndarray | None) -> np.ndarray:
+def mark_padding(ids: np.ndarray, visible: np.ndarray | None) -> np.ndarray:
     """Token ids as the cache keeps them."""
     fits = visible is not None and len(visible) == len(ids) and visible.shape[1] >= ids.shape[1]
     return (np.where(visible[:, -ids.shape[1] :], ids, PADDING) if visible is not None and fits else ids).astype("i4")
@@ -59,7 +59,7 @@ def forward(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keyword
         raise InvalidRequest("the model needs input_ids or inputs_embeds")
     visible = visible_slots(inputs.get("attention_mask"))
     shape = ids.shape[:2]
-    tokens = labelled(ids.cpu().numpy() if is_plain(inputs) else np.full(shape, UNKNOWN), visible)
+    tokens = mark_padding(ids.cpu().numpy() if depends_on_ids_only(inputs) else np.full(shape, UNKNOWN), visible)
     given, usual = inputs.get("position_ids"), positions_of(tokens, cache.tokens)
     positions = cache.length + np.arange(shape[1]) if given is None else given.cpu().numpy()
     tokens[(tokens != PADDING) & (positions.ndim > 2 or positions != usual)] = UNKNOWN
@@ -81,7 +81,7 @@ def last_logits(model: Any, cache: Any, **inputs: Any) -> Any:
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = 1
     with torch.no_grad():
-        return model(**inputs, use_cache=True, **{hooks.cache_keyword(model): cache}).logits[:, -1]
+        return model(**inputs, use_cache=True, **{attention.cache_keyword(model): cache}).logits[:, -1]
 
 
 def prefill(cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int = CHUNK_TOKENS) -> Iterator[Any]:

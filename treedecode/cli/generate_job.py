@@ -12,7 +12,7 @@ from transformers import TextStreamer
 from ..api.store import Store
 from ..engine.engine import Engine
 from ..errors import Error
-from ..transformers import Document, verifying
+from ..transformers import Document, verify
 from ..transformers.document import check_position_limit
 from ..transformers.loading import Prompter, load_config, load_model
 from ..transformers.ranks import Ranks
@@ -62,7 +62,7 @@ class Job:
             with Document(self._model, store, **keywords) as document:
                 if self._prompter.tells_the_date:
                     self._prompts = self._tokenized(
-                        datetime.datetime.fromisoformat(self._ranks.first(str(document.created)))
+                        datetime.datetime.fromisoformat(self._ranks.broadcast(str(document.created)))
                     )
                 for prompt in self._prompts:
                     self._answer(document, prompt)
@@ -115,15 +115,15 @@ class Job:
             self._check(document, logits)
 
     def _check(self, document: Document, logits: list[Any]) -> None:
-        if verifying.stock_fits(document.cache):
-            difference, changes = verifying.logit_difference(document.cache, logits)
+        if verify.stock_fits(document.cache):
+            difference, changes = verify.logit_difference(document.cache, logits)
             self._say(
                 f"verify: the largest logit difference from the stock model is {difference:.1e}, "
                 f"and its top token differs at {changes} of {len(logits)} steps"
             )
         else:
             self._say("verify: the stock model's cache does not fit here, so logits are not compared")
-        error, bound = verifying.attention_error(document.cache)
+        error, bound = verify.attention_error(document.cache)
         self._say(f"verify: sampled attention is {error:.1e} from float64 (relative L2; the bound is {bound:.0e})")
         if not error < bound:
             raise Error("attention is outside its error bound")
