@@ -204,7 +204,9 @@ def service(directory, ranks, *flags, program=("-m", "treedecode.serve"), **vari
         with contextlib.suppress(FileNotFoundError):
             return endpoint.read_bytes() != before
 
-    command = launcher.mpirun(ranks, *program, "--device=cpu", "--cache-size=256MiB", *flags)
+    given = {str(flag).partition("=")[0] for flag in flags}
+    defaults = [flag for flag in ("--device=cpu", "--cache-size=256MiB") if flag.partition("=")[0] not in given]
+    command = launcher.mpirun(ranks, *program, *defaults, *flags)
     with started(command, directory, **variables) as child:
         eventually(ready, CHILD_SECONDS)
         yield child, endpoint

@@ -82,6 +82,11 @@ def test_combine(arch):
     assert_compiles("fold.cu", arch, {})
 
 
+def test_fingerprint(arch):
+    for element_bytes in (1, 2, 4):
+        assert_compiles("fingerprint.cu", arch, {"ELEMENT_BYTES": element_bytes})
+
+
 def test_stripes(arch):
     layout, hooks = layout_of("float16", 128, 128), HOOKS[2]
     variant, _ = choose_variant(layout, GPUS[arch], (4,), False, hooks, stripes=43)

@@ -17,7 +17,7 @@ from .settings import Settings
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-@app.command()
+@app.command(cls=flags.StrictCommand)
 def serve(
     device: flags.Device = "auto",
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",

@@ -21,9 +21,9 @@ from ..errors import Error
 from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
 from ..service.spawn import spawn
 from ..transformers import Document, verify
-from ..transformers.forward import last_logits
 from ..transformers.attention import cache_keyword
 from ..transformers.compatibility import geometry_of
+from ..transformers.forward import last_logits
 from .results import OURS, Row, median_microseconds
 
 LLAMA_8B = {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}

@@ -17,7 +17,7 @@ from ..sizes import format_size
 from . import flags
 from .output import err, out, print_topology
 
-Q_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # Llama 3 8B
+Q_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # This is the shape of Llama 3 8B.
 CHUNK_TOKENS = 2048
 
 
@@ -34,11 +34,11 @@ def demo(
     rng = np.random.default_rng(0)
     with spawn(ranks, device=device, cache_size=cache_size, ranks_per_node=ranks_per_node) as store:
         seq = store.create(kv_heads=KV_HEADS, head_dim=HEAD_DIM, dtype=dtype)
-        seq.reserve(tokens + steps + 1)  # a cache that is too small says so before the wait
+        seq.reserve(tokens + steps + 1)  # A cache that is too small is refused before the long fill.
         for start in track(range(0, tokens, CHUNK_TOKENS), f"Filling {tokens:,} tokens", console=err):
             seq.append(*_random(rng, seq, 2, min(CHUNK_TOKENS, tokens - start), KV_HEADS))
         times = []
-        for _ in range(steps + 1):  # the first one compiles
+        for _ in range(steps + 1):  # The first step compiles the kernels.
             (q,), (k, v) = _random(rng, seq, 1, 1, Q_HEADS), _random(rng, seq, 2, 1, KV_HEADS)
             start_time = time.perf_counter()
             result = seq.decode(q, k, v)

@@ -1,8 +1,21 @@
-"""Flags that several commands take."""
+"""The flags that several commands take, and the rules that hold for all flags."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand
+
+
+class StrictCommand(TyperCommand):
+    """Refuses a repeated flag unless it takes a list. The parser would silently keep only the last value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for flag in given:
+            if given.count(flag) > 1 and not flag.multiple:
+                ctx.fail(f"{' / '.join(flag.opts + flag.secondary_opts)} is given more than once: keep one")
+        return super().parse_args(ctx, args)
+
 
 Ranks = Annotated[int, Option(min=1, help="MPI ranks to start on this machine.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, or cuda:N for one given GPU. auto takes GPUs if CuPy sees any.")]

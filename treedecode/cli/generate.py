@@ -1,4 +1,4 @@
-"""`treedecode generate`: its flags, its files and its store. answering.py has the part that needs torch."""
+"""`treedecode generate` reads its flags and files and chooses a store here. generate_job.py runs the model."""
 
 import contextlib
 import gc
@@ -31,9 +31,12 @@ MODEL_DTYPES = ("auto", "float32", "float16", "bfloat16")
 
 def generate(
     model: Annotated[str, Option(help="A name on the Hugging Face hub, or a directory.")],
-    context: Annotated[Path, Option(help="The document, as UTF-8 text.")],
+    context: Annotated[list[Path], Option(help="The document, as UTF-8 text. Several files are joined in order.")],
     prompt: Annotated[list[str], Option(help="A question about it. May be repeated; each is asked on its own.")],
     max_new_tokens: Annotated[int, Option(min=1, help="For each answer.")] = 256,
+    max_model_len: Annotated[
+        int | None, Option(min=1, help="The most tokens of prompt and answer.", show_default="the model's limit")
+    ] = None,
     temperature: Annotated[float | None, Option(help="Above 0 samples.", show_default="greedy")] = None,
     top_k: Annotated[int | None, Option(help="Sample among so many tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample among the tokens that hold this much probability.")] = None,
@@ -55,7 +58,6 @@ def generate(
 
     The cache goes to a service of --ranks, to the ranks of mpirun, to a running service, or else into this process.
     """
-    document = _read(context)
     for question in prompt:
         if any("\ud800" <= character <= "\udfff" for character in question):
             raise InvalidRequest(f"the prompt {checks.shown(question)} is not UTF-8")
@@ -63,23 +65,24 @@ def generate(
     checks.choice("--cache-dtype", cache_dtype or "float32", CACHE_DTYPES)
     store_flags: dict[str, Any] = {"device": device, "cache_size": cache_size, "state_dir": state_dir}
     with ending_all_ranks(), contextlib.ExitStack() as stack:
+        document = _read_document(context)
         open_store, model_device = _choose_store(stack, endpoint, ranks, store_flags, name)
         if not model_device:
-            os.environ.update(SHARING_CORES | dict(os.environ))  # before torch starts its threads
+            os.environ.update(SHARING_CORES | dict(os.environ))  # This must precede torch's threads.
         if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
             raise Unavailable("generate needs torch and transformers: pip install 'treedecode[transformers]'")
-        with _without_collections():
-            from .generate_job import Job
+        with _without_garbage_collection():
+            from .generate_job import GenerateJob
 
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        with _on_every_rank():
-            job = Job(model, document, prompt, max_new_tokens, sampling, verify)
+        with _failing_on_every_rank():
+            job = GenerateJob(model, document, prompt, max_new_tokens, sampling, verify, max_model_len)
             job.load(dtype, model_device or device)
         job.run(open_store(), name=name, cache_dtype=cache_dtype, chunk_tokens=chunk_tokens)
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """Looking for garbage among torch's and transformers' objects would take a quarter of the time to start."""
     gc.disable()
     try:
@@ -90,7 +93,7 @@ def _without_collections() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_every_rank() -> Iterator[None]:
+def _failing_on_every_rank() -> Iterator[None]:
     """Refuses on all ranks what one refuses. The wait has no deadline, since another rank may be downloading."""
     problem = None
     try:
@@ -101,6 +104,15 @@ def _on_every_rank() -> Iterator[None]:
         problem = str(error)
     if launched_ranks() > 1 and (problem := next(filter(None, world().allgather(problem)), None)):
         raise InvalidRequest(problem)
+
+
+def _read_document(paths: list[Path]) -> str:
+    """Only rank 0 reads, because a launcher gives its standard input to that rank alone."""
+    text, alone = "", launched_ranks() == 1
+    with _failing_on_every_rank():
+        if alone or world().rank == 0:
+            text = "\n\n".join(map(_read, paths))
+    return text if alone else world().bcast(text)
 
 
 def _read(path: Path) -> str:
@@ -120,7 +132,10 @@ def _read(path: Path) -> str:
 def _choose_store(
     stack: contextlib.ExitStack, endpoint: str | None, ranks: int | None, given: dict[str, Any], name: str | None
 ) -> tuple[Callable[[], Store], str | None]:
-    """How to open it once the weights have taken their memory and, for an engine, the device that they belong on."""
+    """Returns a function that opens the store and, for an engine, the device that the weights belong on.
+
+    The store opens later, since its default size depends on the memory that the weights leave.
+    """
     Settings.parse(given)
     if name is not None:
         checks.name(name)
@@ -142,8 +157,8 @@ def _choose_store(
     if ranks:
         _log_to_stderr(0)
         return lambda: stack.enter_context(spawn(ranks, **given)), None
-    with Engine(device=given["device"], cache_size=BLOCK_BYTES) as scout:
-        device = scout.device
+    with Engine(device=given["device"], cache_size=BLOCK_BYTES) as probe:
+        device = probe.device
     _log_to_stderr(world().rank)
     return lambda: stack.enter_context(Engine(**given)), device
 

@@ -1,49 +1,75 @@
-"""What `treedecode generate` does with its model."""
+"""The part of `treedecode generate` that needs torch. It loads the model and prints its answers."""
 
 import datetime
 import signal
+import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import typer
-from transformers import TextStreamer
 
 from ..api.store import Store
 from ..engine.engine import Engine
 from ..errors import Error
 from ..transformers import Document, verify
+from ..transformers.chat import encode_chat
 from ..transformers.document import check_position_limit
-from ..transformers.loading import Prompter, load_config, load_model
+from ..transformers.loading import load_config, load_model, load_tokenizer
 from ..transformers.ranks import Ranks
+from ..transformers.reply import Piece, decode_reply
 from ..transformers.sampling import Sampler
 from .output import err
 from .progress import PrefillProgress
 
-INTERRUPTED = 75  # EX_TEMPFAIL: the same command will go on from here
+INTERRUPTED = 75  # This is EX_TEMPFAIL, which tells a script that the same command will resume.
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+
+
+def _print_reply(pieces: Iterator[Piece], shown: bool) -> None:
+    """The answer goes to standard output, and the reasoning to standard error."""
+    was_reasoning = False
+    for text, is_reasoning in pieces:
+        if shown and text:
+            if is_reasoning != was_reasoning:
+                print("reasoning: " if is_reasoning else "\n", end="", file=sys.stderr, flush=True)
+            print(text, end="", file=sys.stderr if is_reasoning else sys.stdout, flush=True)
+            was_reasoning = is_reasoning
+    if was_reasoning:
+        print(file=sys.stderr)
+    if shown:
+        print(flush=True)
 
 
 class Interrupted(Exception):
     pass
 
 
-class Job:
-    """Checks all that it can before the weights are loaded."""
+class GenerateJob:
+    """The constructor checks all that it can, since loading the weights takes long."""
 
     def __init__(
-        self, source: str, text: str, questions: list[str], new_tokens: int, sampling: dict[str, Any], verify: bool
+        self,
+        source: str,
+        text: str,
+        questions: list[str],
+        new_tokens: int,
+        sampling: dict[str, Any],
+        verify: bool,
+        max_model_len: int | None,
     ) -> None:
         Sampler(**sampling)
         self._source, self._text, self._questions = source, text, questions
         self._new_tokens, self._sampling, self._verify = new_tokens, sampling, verify
-        config, self._prompter = load_config(source), Prompter(source)
+        config, self._tokenizer, self._max_model_len = load_config(source), load_tokenizer(source), max_model_len
         self._prompts = self._tokenized(datetime.datetime.now())
-        check_position_limit(config, max(map(len, self._prompts)), new_tokens)
+        check_position_limit(config, max(map(len, self._prompts)), new_tokens, max_model_len)
         self._signalled = False
 
     def _tokenized(self, now: datetime.datetime) -> list[list[int]]:
-        return [self._prompter.tokens(self._text, question, now) for question in self._questions]
+        chats = ([{"role": "user", "content": f"{self._text}\n\n{question}"}] for question in self._questions)
+        return [encode_chat(self._tokenizer, chat, now) for chat in chats]
 
     def load(self, dtype: str, device: str) -> None:
         if device == "auto":
@@ -54,20 +80,21 @@ class Job:
         self._ranks = Ranks(store)
         if isinstance(store, Engine) and store.device == "cpu":
             torch.set_num_threads(store._core.backend.threads)  # type: ignore[attr-defined]
-        if not self._prompter.has_template:
+        if not self._tokenizer.chat_template:
             self._say("this model has no chat template, so it continues the context and the prompt as plain text")
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         try:
-            with Document(self._model, store, **keywords) as document:
-                if self._prompter.tells_the_date:
+            with Document(self._model, store, max_model_len=self._max_model_len, **keywords) as document:
+                # With today's date at its start, a named document would be prefilled again every day.
+                if "strftime_now" in str(self._tokenizer.chat_template):
                     self._prompts = self._tokenized(
                         datetime.datetime.fromisoformat(self._ranks.broadcast(str(document.created)))
                     )
                 for prompt in self._prompts:
                     self._answer(document, prompt)
         except Interrupted:
-            store.close()  # all ranks are here, so this can take the checkpoint
+            store.close()  # All ranks are here, so this can take the checkpoint.
             self._say("interrupted" + ("; the same command resumes the prefill" if keywords["name"] else ""))
             raise typer.Exit(INTERRUPTED) from None
         except Error:
@@ -94,23 +121,28 @@ class Job:
             show_progress(cached, total)
             self._stop_if_signalled()
 
-        tokenizer, logits, times = self._prompter.tokenizer, [], []
-        streamer = TextStreamer(tokenizer, skip_special_tokens=True) if self._ranks.rank == 0 else None
+        def recorded(tokens: Iterator[int]) -> Iterator[int]:
+            for token in tokens:
+                reply.append(token)
+                times.append(time.monotonic())
+                if self._verify:
+                    logits.append(document.logits.clone())
+                yield token
+                self._stop_if_signalled()
+
+        reply: list[int] = []
+        times: list[float] = []
+        logits: list[Any] = []
         configured = self._model.generation_config.eos_token_id
-        ends = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
-        for token in document.generate(
+        ends = {self._tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+        tokens = document.generate(
             prompt, max_new_tokens=self._new_tokens, stop=ends, progress=progress, **self._sampling
-        ):
-            times.append(time.monotonic())
-            if streamer:
-                streamer.put(torch.tensor([token]))
-            if self._verify:
-                logits.append(document.logits.clone())
-            self._stop_if_signalled()
-        if streamer:
-            streamer.end()
+        )
+        _print_reply(decode_reply(self._tokenizer, prompt, recorded(tokens)), shown=self._ranks.rank == 0)
         speed = f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if times[1:] else ""
-        self._say(f"generated {len(times)} tokens{speed}" + ("" if token in ends else ", stopped by --max-new-tokens"))
+        self._say(
+            f"generated {len(times)} tokens{speed}" + ("" if reply[-1] in ends else ", stopped by --max-new-tokens")
+        )
         if self._verify:
             self._check(document, logits)
 

@@ -1,4 +1,7 @@
-"""`treedecode COMMAND`."""
+"""The entry point of `treedecode COMMAND`."""
+
+import io
+import sys
 
 import typer
 
@@ -7,6 +10,7 @@ from .bench import app as bench
 from .control import status, stop
 from .demo import demo
 from .doctor import doctor
+from .flags import StrictCommand
 from .generate import generate
 from .output import reporting_errors
 from .plan import plan
@@ -17,11 +21,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(reporting_errors(demo))
-app.command()(reporting_errors(attend))
-app.command()(reporting_errors(generate))
-app.command()(reporting_errors(status))
-app.command()(reporting_errors(stop))
-app.command()(reporting_errors(doctor))
-app.command()(reporting_errors(plan))
+for command in (demo, attend, generate, status, stop, doctor, plan):
+    app.command()(reporting_errors(command))
 app.add_typer(bench, name="bench")
+for registered in (*app.registered_commands, *bench.registered_commands):
+    registered.cls = StrictCommand
+
+
+@app.callback()
+def escape_what_cannot_be_encoded() -> None:
+    # Batch jobs often run under a locale that lacks the characters of an answer or a name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

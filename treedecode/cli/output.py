@@ -1,4 +1,4 @@
-"""What commands print. Markup is off, so that users' text stays text."""
+"""Helpers for what commands print. Markup is off, so that users' text stays text."""
 
 import functools
 import os
@@ -33,7 +33,7 @@ def reporting_errors(command: Callable[Arguments, None]) -> Callable[Arguments, 
 
 
 def check_writable(path: Path) -> None:
-    """So that a long command does not find out at its end."""
+    """Checks early, so that a long command does not fail at its very end."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InvalidRequest(f"cannot write {path}: name a file in a directory that exists and is writable")
 

@@ -1,4 +1,4 @@
-"""How far a prefill is, and how long it will take."""
+"""Shows a prefill's progress, and estimates the time that is left."""
 
 import datetime
 import time
@@ -11,8 +11,8 @@ LOG_EVERY_SECONDS = 30
 
 
 def seconds_left(marks: list[tuple[int, float]], total: int) -> float | None:
-    """`marks` are (cached tokens, clock). A token's cost grows with its position, so this fits a line to the costs."""
-    cached, clock = np.array(marks[1:], float).reshape(-1, 2).T  # the first chunk compiles kernels
+    """`marks` holds pairs of cached tokens and time. A token's cost grows with its position, so this fits a line."""
+    cached, clock = np.array(marks[1:], float).reshape(-1, 2).T  # The first chunk is left out, as it compiles kernels.
     if len(cached) < 4:
         return None
     middles, costs = (cached[1:] + cached[:-1]) / 2, np.diff(clock) / np.diff(cached)

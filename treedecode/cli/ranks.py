@@ -1,4 +1,4 @@
-"""Commands that run on several ranks."""
+"""Starts and ends the ranks of a command that runs on several."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ def ending_all_ranks() -> Iterator[None]:
         if launched_ranks() == 1:
             raise
         err.print(f"error: {error}" if isinstance(error, Error) else traceback.format_exc(), soft_wrap=True)
-        time.sleep(0.1)  # launchers drop output that is still on its way
+        time.sleep(0.1)  # Launchers drop output that is still on its way.
         world().Abort(1)
 
 

@@ -1,7 +1,7 @@
-"""Hugging Face models over the sharded cache. Needs the extra `transformers`."""
+"""Hugging Face models over the sharded cache. This package needs the extra `transformers`."""
 
-from .patch import attach
 from .cache import ShardedCache
 from .document import Document
+from .patch import attach
 
 __all__ = ["Document", "ShardedCache", "attach"]

@@ -1,9 +1,8 @@
-"""What transformers calls in place of its attention and its masks, and how those calls find their cache."""
+"""The attention and mask functions that we register with transformers, and how a call of them finds its cache."""
 
-import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,55 +10,64 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from ..errors import InvalidRequest
+from .cleanup import Result, with_cleanup
 
 NAME = "treedecode"
-# Takes a layer's index, its q, k and v as [batch, tokens, heads, dim], and the options of `decode`.
+# The arguments are a layer's index, its q, k and v as [batch, tokens, heads, dim], and the options of `decode`.
 Attend = Callable[[int, Any, Any, Any, dict[str, Any]], Any]
 HARMLESS_TENSORS = ("position_ids", "cache_position", "labels", "logits_to_keep")
 
 
 class Mask(NamedTuple):
-    """Travels from the model's call for a mask to its attention, in place of a table of queries by keys."""
+    """The model passes this to its attention in place of a mask tensor, which would grow with the context."""
 
     window: int | None
-    ndim: int = 4  # so that a model which prepares masks twice leaves this alone
+    ndim: int = 4  # A model that prepares masks twice leaves a 4-D one alone.
 
 
 class _Call(threading.local):
     attend: Attend | None = None
-    layer: int | None = None  # set by the cache's `update` and taken by the attention that follows
+    layer: int | None = None  # The cache's `update` sets this, and the attention that follows clears it.
 
 
 _call = _Call()
-_switched: dict[int, tuple[int, Any]] = {}  # by config: the calls under way, and the attention to go back to
-_switching = threading.Lock()
+# For each config in use, this holds the attention to go back to and the threads that are calling the model.
+_switched: dict[int, tuple[Any, set[int]]] = {}
+_switching = threading.RLock()
 
 
 def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-@contextlib.contextmanager
-def attending(model: Any, attend: Attend) -> Iterator[None]:
-    """Routes the model's attention to `attend`. Outside, the model is as it was."""
-    config = model.config.get_text_config(decoder=True)
-    with _switching:
-        calls, stock = _switched.get(id(config), (0, config._attn_implementation))
-        _switched[id(config)], config._attn_implementation = (calls + 1, stock), NAME
-    _call.attend, _call.layer = attend, None
-    try:
-        yield
+def run_with(model: Any, attend: Attend, call: Callable[[], Result]) -> Result:
+    """Routes the model's attention to `attend` during `call`. Afterwards the model is as it was."""
+    config, thread = model.config.get_text_config(decoder=True), threading.get_ident()
+
+    def switch_and_call() -> Result:
+        with _switching:
+            _switched.setdefault(id(config), (config._attn_implementation, set()))[1].add(thread)
+            config._attn_implementation = NAME
+        _call.attend, _call.layer = attend, None
+        result = call()
         _check_attended()
-    finally:
+        return result
+
+    def switch_back() -> None:
         _call.attend = None
         with _switching:
-            _switched[id(config)] = _switched[id(config)][0] - 1, stock
-            if not _switched[id(config)][0]:
-                del _switched[id(config)]
-                config._attn_implementation = stock
+            if id(config) in _switched:
+                stock, threads = _switched[id(config)]
+                threads.discard(thread)
+                if not threads:
+                    config._attn_implementation = stock
+                    del _switched[id(config)]
+
+    return with_cleanup(switch_and_call, switch_back)
 
 
-def announce(layer: int) -> None:
+@torch.compiler.disable
+def begin_layer(layer: int) -> None:
     if not _call.attend:
         raise InvalidRequest("this cache holds no tensors, and works only in a call of the model that it was made for")
     _check_attended()
@@ -71,6 +79,7 @@ def _check_attended() -> None:
         raise InvalidRequest(f"layer {_call.layer} computes attention itself, not through the AttentionInterface")
 
 
+@torch.compiler.disable
 def _attention(module: Any, q: Any, k: Any, v: Any, attention_mask: Any, **keywords: Any) -> tuple[Any, None]:
     layer, _call.layer = _call.layer, None
     if not _call.attend:
@@ -97,7 +106,7 @@ def _options(module: Any, mask: Any, keywords: dict[str, Any]) -> dict[str, Any]
         raise InvalidRequest("its attention is not causal")
     if keywords.get("output_attentions"):
         raise InvalidRequest("output_attentions is not available: use Sequence.weights")
-    keywords.pop("sliding_window", None)  # eager attention goes by the mask alone, and some models pass only that
+    keywords.pop("sliding_window", None)  # The window comes from the mask, as in eager attention.
     names = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks"}
     options = {ours: keywords.pop(theirs, None) for theirs, ours in names.items()} | {"window": mask.window}
     for name, value in keywords.items():
@@ -106,10 +115,11 @@ def _options(module: Any, mask: Any, keywords: dict[str, Any]) -> dict[str, Any]
     return {name: value for name, value in options.items() if value is not None}
 
 
+@torch.compiler.disable
 def _mask(
     *, q_length: int, q_offset: int, mask_function: Any, local_size: int | None = None, **keywords: Any
 ) -> Mask | None:
-    """None stands for a mask that attention will refuse: models also make masks that no layer uses."""
+    """Returns None for an unsupported mask. Attention refuses it later, since models also make masks they never use."""
     if keywords.get("use_vmap"):
         return None
     if mask_function is not causal_mask_function and q_length > 1:

@@ -1,9 +1,8 @@
-"""A model's cache as one `Sequence` for each row of its batch."""
+"""The cache that transformers sees. It holds one `Sequence` for each row of its batch."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,22 @@ from ..api.sequence import Sequence
 from ..api.store import Store
 from ..errors import InvalidRequest
 from . import attention
+from .identity import identify
 from .length_cache import LengthCache
 from .ranks import Ranks
 
-PADDING, UNKNOWN = -1, -2  # in place of a token id
+PADDING, UNKNOWN = -1, -2  # These stand in place of a token id.
 
 
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
-    """How many leading columns of two tables of token ids are alike."""
+    """Counts the leading columns in which two tables of token ids agree."""
     count = min(first.shape[-1], second.shape[-1])
     differs = np.atleast_2d((first[..., :count] != second[..., :count]) | (first[..., :count] == UNKNOWN)).any(axis=0)
     return int(differs.argmax()) if differs.any() else count
 
 
 def leading_padding(visible: np.ndarray) -> np.ndarray:
-    """For each row."""
+    """Counts each row's slots of left padding."""
     return np.where(visible.any(axis=1), visible.argmax(axis=1), visible.shape[1]) if visible.size else visible.sum(1)
 
 
@@ -37,10 +37,11 @@ class ShardedCache(LengthCache):
     def __init__(self, model: Any, store: Store, geometry: dict[str, Any]) -> None:
         super().__init__(geometry["layers"])
         self.model, self.store, self.geometry, self.ranks = model, store, geometry, Ranks(store)
+        self.model_identity = identify(model)
         self.sequences = [store.create(**geometry)]
-        self.tokens = np.empty((1, 0), np.int32)  # by row and slot
-        self.repeats_prompt = False  # whether the next call may begin with the tokens that are cached
-        self._dirty = False  # whether a failed call may have left tokens in the first layers
+        self.tokens = np.empty((1, 0), np.int32)  # These are the cached token ids, as [row, slot].
+        self.repeats_prompt = False  # If set, the next call may begin with the tokens that are already cached.
+        self._dirty = False  # If set, a failed call may have left extra tokens in the sequences.
 
     def __repr__(self) -> str:
         return f"ShardedCache({len(self.sequences)} row(s) of {self.length} slots)"
@@ -62,11 +63,11 @@ class ShardedCache(LengthCache):
             self.sequences.pop().free()
         self.set_tokens(np.empty((0, 0), np.int32))
 
-    def hold(self, tokens: np.ndarray) -> None:
-        """Notes what the sequences now contain."""
+    def set_tokens(self, tokens: np.ndarray) -> None:
+        """Records what the sequences now contain."""
         self.tokens, self.length = tokens, tokens.shape[1]
 
-    def keep(self, slots: int) -> None:
+    def truncate(self, slots: int) -> None:
         if slots < self.length or self._dirty:
             self._dirty = True
             self.set_tokens(self.tokens[:, :slots])
@@ -74,14 +75,14 @@ class ShardedCache(LengthCache):
                 seq.truncate(self.length - skipped)
             self._dirty = False
 
-    def select(self, rows: list[int]) -> None:
-        """Makes the batch one of these rows, which may repeat. Repeats share their pages."""
+    def select_rows(self, rows: list[int]) -> None:
+        """Rebuilds the batch from these rows. A row may repeat, and its copies then share their pages."""
         sequences: list[Sequence] = []
         for row in rows:
             seq = self.sequences[row]
             sequences.append(seq.fork() if seq in sequences else seq)
-        dropped, self.sequences = [seq for seq in self.sequences if seq not in sequences], sequences
-        self.set_tokens(self.tokens[rows])
+        dropped = [seq for seq in self.sequences if seq not in sequences]
+        self.sequences, self.tokens = sequences, self.tokens[rows]
         for seq in dropped:
             seq.free()
 
@@ -89,16 +90,23 @@ class ShardedCache(LengthCache):
         if not self.sequences:
             raise InvalidRequest("this cache has been freed: attach another")
 
-    def match(self, tokens: np.ndarray) -> None:
-        """Keeps only what a batch of prompts begins with, and leaves a token of each for the model to be called on."""
+    def match_prefix(self, tokens: np.ndarray) -> None:
+        """Keeps only the prefix that the cache shares with a batch of prompts, and nothing if the model has changed.
+
+        The last token of a prompt is never kept, because the model must be called on it to give the next logits.
+        """
         self._check_open()
+        self._dirty = True  # An interrupted graph replay or resume also leaves extra tokens.
+        identity = identify(self.model)
+        if any(self.ranks.gather(identity != self.model_identity)):
+            self.reset()
+            self.model_identity = identity
         shared = [[common_prefix(held, prompt) for held in self.tokens] for prompt in tokens[:, :-1]]
         self.select_rows([int(np.argmax(counts)) for counts in shared])
         self.truncate(min(map(max, shared)))
 
-    @contextlib.contextmanager
-    def growing(self, tokens: np.ndarray, visible: np.ndarray | None = None) -> Iterator[None]:
-        """Surrounds a call of the model on `tokens`. `visible` is its attention mask, over all slots."""
+    def extend(self, tokens: np.ndarray, visible: np.ndarray | None, call: Callable[[], Any]) -> Any:
+        """Runs `call`, which calls the model on `tokens`. `visible` is its attention mask over all slots."""
         self._check_open()
         self.ranks.check_same(tokens)
         self.truncate(self.length)
@@ -116,18 +124,18 @@ class ShardedCache(LengthCache):
         skipped = leading_padding(held != PADDING)
         if (visible & (held == PADDING)).any():
             raise InvalidRequest("attention_mask shows tokens that were padding before: pass the same mask again")
-        if (visible != (held != PADDING)).any():  # the new tokens see another past than their ids tell
+        if (visible != (held != PADDING)).any():  # The ids alone no longer explain the new keys.
             held[:, self.length :][tokens != PADDING] = UNKNOWN
         masks = [self._gaps(row[count:]) for row, count in zip(visible, skipped, strict=True)]
         firsts = np.maximum(skipped - self.length, 0).tolist()
         self._dirty = True
-        with attention.attending(self.model, functools.partial(self.attend, firsts, masks)):
-            yield
+        result = attention.run_with(self.model, functools.partial(self.attend, firsts, masks), call)
         self.set_tokens(held)
         self._dirty = False
+        return result
 
     def _gaps(self, visible: np.ndarray) -> Any:
-        """A mask from the first hidden key on, if there is one. Padding between turns makes those."""
+        """Returns a mask that starts at the first hidden key, if there is one. Padding between turns hides keys."""
         return None if visible.all() else torch.tensor(visible[visible.argmin() :], device=self.model.device)
 
     def attend(

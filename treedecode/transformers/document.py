@@ -1,6 +1,7 @@
-"""Questions about one long text: prefill what is new, then decode as fast as the device allows."""
+"""`Document` answers prompts that share a long text. It prefills only what is new, and then decodes."""
 
 import datetime
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,10 +16,10 @@ from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
 from ..kernels.layout import divide_up
 from ..sizes import format_size
 from . import forward
-from .patch import attach
-from .named import Keeper
-from .sampling import NOT_FINITE, Sampler
 from .decode_step import EagerStep, make_step
+from .named import NamedDocument
+from .patch import attach
+from .sampling import NOT_FINITE, Sampler
 
 Progress = Callable[[int, int], None]
 
@@ -26,21 +27,35 @@ Progress = Callable[[int, int], None]
 def position_limit(config: Any) -> int | None:
     text = config.get_text_config(decoder=True)
     limit, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
-    if limit and rope.get("rope_type") == "yarn":  # which is turned on without touching the limit
-        limit = max(limit, int(rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 1)))
+    if limit and rope.get("rope_type") in ("linear", "yarn"):  # These are often turned on without raising the limit.
+        limit = max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
     return limit
 
 
-def check_position_limit(config: Any, prompt_tokens: int, new_tokens: int) -> None:
-    if (limit := position_limit(config)) and prompt_tokens + new_tokens > limit:
+def check_position_limit(config: Any, prompt_tokens: int, new_tokens: int, max_model_len: int | None) -> None:
+    limit, has_rope = position_limit(config), getattr(config.get_text_config(decoder=True), "rope_parameters", None)
+    if limit and (max_model_len or 0) > limit and not has_rope:
+        raise InvalidRequest(f"max_model_len (--max-model-len) cannot exceed the {limit} positions of this model")
+    if (limit := max_model_len or limit) and prompt_tokens + new_tokens > limit:
         raise InvalidRequest(
             f"{prompt_tokens} tokens of prompt and up to {new_tokens} new ones exceed the model's position limit of "
-            f"{limit}: shorten the text, lower max_new_tokens (--max-new-tokens), or take a model with a longer context"
+            f"{limit}: shorten the text, lower max_new_tokens (--max-new-tokens), or raise max_model_len "
+            "(--max-model-len) if the model was trained for more"
         )
 
 
+def _stop_tokens(stop: Any) -> set[int]:
+    try:
+        return {operator.index(token) for token in stop if token is not None}
+    except TypeError:
+        raise InvalidRequest(
+            f"stop must be a list of token ids, not {checks.shown(stop)}: to stop at a text, leave the loop over the "
+            "tokens, or use model.generate with stop_strings"
+        ) from None
+
+
 class Document:
-    """One sequence for a model, of which each prompt keeps what it begins with.
+    """Holds one sequence for a model. Each prompt reuses the prefix that it shares with the one before.
 
     With a `name` the cache outlasts this object, in the store and its checkpoints. `graph=False` decodes eagerly.
     """
@@ -54,29 +69,33 @@ class Document:
         cache_dtype: Any = None,
         chunk_tokens: int = forward.CHUNK_TOKENS,
         graph: bool = True,
+        max_model_len: int | None = None,
     ) -> None:
         self._chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1, MAX_TOKENS)
         self._graph = checks.flag("graph", graph)
+        self._max_model_len = (
+            None if max_model_len is None else checks.integer("max_model_len", max_model_len, 1, MAX_TOKENS)
+        )
         self._step: EagerStep | None = None
         self.cache = attach(model, store, cache_dtype=cache_dtype)
         try:
-            self._keeper = None if name is None else Keeper(model, store, name, self.cache.sequences[0].dtype)
+            self._named = None if name is None else NamedDocument(self.cache, name)
         except InvalidRequest:
             self.cache.free()
             raise
-        self.created: datetime.datetime = self._keeper.created if self._keeper else datetime.datetime.now()
-        self.logits: Any = None  # [1, vocabulary], of the token last generated
+        self.created: datetime.datetime = self._named.created if self._named else datetime.datetime.now()
+        self.logits: Any = None  # The last generated token was chosen from these, shaped [1, vocabulary].
         self._prompts = 0
 
     def __enter__(self) -> "Document":
         return self
 
     def __exit__(self, exception: type | None, *_: object) -> None:
-        if not exception or self.cache.ranks.size == 1:  # else the other ranks may not be coming
+        if not exception or self.cache.ranks.size == 1:  # Closing is collective, and other ranks may not have failed.
             self.close()
 
     def close(self) -> None:
-        """Frees all but what is kept under the name."""
+        """Frees the cache. What is stored under the name stays."""
         self._step = None
         self.cache.free()
 
@@ -97,17 +116,18 @@ class Document:
         `stop` defaults to the model's end tokens. `progress(cached, total)` is called before each chunk and at the end.
         """
         sampler, model = Sampler(temperature, top_k, top_p, seed), self.cache.model
-        count, prompt = checks.integer("max_new_tokens", max_new_tokens, 1, MAX_TOKENS), self._checked(tokens)
-        ends = model.generation_config.eos_token_id if stop is None else list(stop)
-        check_position_limit(model.config, len(prompt), count)
+        count, prompt = checks.integer("max_new_tokens", max_new_tokens, 1, MAX_TOKENS), self._check_prompt(tokens)
+        ends = _stop_tokens(np.ravel(model.generation_config.eos_token_id) if stop is None else stop)
+        check_position_limit(model.config, len(prompt), count, self._max_model_len)
         self._prompts += 1
         self._resume(prompt, count)
         logits = self._prefill(prompt, progress or (lambda cached, total: None))
-        if count > 1 and not (self._step and self._step.sequence is self.cache.sequences[0]):
+        if count > 1 and not (self._step and self._step.is_current()):
+            self._step = None  # The old graph's memory goes before the next is captured.
             self._step = make_step(self.cache, self._graph)
-        return self._decode(logits, count, sampler, np.ravel([] if ends is None else ends).tolist(), self._prompts)
+        return self._decode(logits, count, sampler, ends, self._prompts)
 
-    def _checked(self, tokens: Any) -> np.ndarray:
+    def _check_prompt(self, tokens: Any) -> np.ndarray:
         prompt = np.asarray(tokens.cpu() if torch.is_tensor(tokens) else tokens)
         prompt = prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt
         known = self.cache.model.get_input_embeddings().num_embeddings
@@ -119,22 +139,25 @@ class Document:
 
     def _resume(self, prompt: np.ndarray, new_tokens: int) -> None:
         """Goes back to the longest cached beginning of the prompt, and reserves room for the rest and the answer."""
-        cache, keeper = self.cache, self._keeper
+        cache, named = self.cache, self._named
         cache.match_prefix(prompt[None])
-        kept, kept_tokens = keeper.fork_matching(prompt[:-1]) if keeper else (None, 0)
-        shared = kept.length() if kept else 0
-        if kept and shared > cache.length:
-            kept, cache.sequences[0] = cache.sequences[0], kept
-            cache.set_tokens(prompt[None, :shared])
-        if kept:
-            kept.free()
+        fork, stored_tokens = named.fork_prefix(prompt[:-1]) if named else (None, 0)
+        shared = fork.length() if fork else 0
+        try:
+            if named and fork and shared > cache.length:
+                named.spot_check(fork, prompt)
+                fork, cache.sequences[0] = cache.sequences[0], fork
+                cache.set_tokens(prompt[None, :shared])
+        finally:
+            if fork:
+                fork.free()
         seq, missing = cache.sequences[0], len(prompt) + new_tokens - cache.length
         try:
             seq.reserve(missing)
         except CacheFull as error:
-            self._check_room(missing, kept_tokens - shared, error)
-            assert keeper
-            keeper.keep(seq, prompt[: cache.length])  # lets go of the kept document's other end
+            self._check_room(missing, stored_tokens - shared, error)
+            assert named
+            named.save(seq, prompt[: cache.length])  # This frees the part of the stored text that the prompt lacks.
             seq.reserve(missing)
 
     def _check_room(self, tokens: int, reclaimable: int, error: CacheFull) -> None:
@@ -156,16 +179,16 @@ class Document:
     def _prefill(self, prompt: np.ndarray, progress: Progress) -> Any:
         progress(self.cache.length, len(prompt))
         for logits in forward.prefill(self.cache, prompt[None], self._chunk_tokens):
-            self._agreed(Sampler().choose(logits))  # waits for the GPU, and keeps NaN out of the named document
-            if self._keeper:
-                self._keeper.keep(self.cache.sequences[0], prompt[: self.cache.length])
+            self._agree_on(Sampler().choose(logits))  # This waits for the GPU, and keeps NaN from being stored.
+            if self._named:
+                self._named.save(self.cache.sequences[0], prompt[: self.cache.length])
             progress(self.cache.length, len(prompt))
         return logits
 
-    def _decode(self, logits: Any, count: int, sampler: Sampler, ends: list[int], prompt_number: int) -> Iterator[int]:
+    def _decode(self, logits: Any, count: int, sampler: Sampler, ends: set[int], prompt_number: int) -> Iterator[int]:
         for remaining in reversed(range(count)):
             self.logits, length = logits, self.cache.length
-            token = self._agreed(sampler.choose(logits))
+            token = self._agree_on(sampler.choose(logits))
             yield token
             if token in ends or not remaining:
                 return
@@ -173,10 +196,10 @@ class Document:
                 raise InvalidRequest("the document has moved on to another prompt, or is closed: ask again")
             logits = self._step(token)
 
-    def _agreed(self, token: int) -> int:
-        """Rank 0's token."""
+    def _agree_on(self, token: int) -> int:
+        """Returns rank 0's token on every rank."""
         chosen = self.cache.ranks.gather(token)
         if NOT_FINITE in chosen:
-            self.cache.reset()  # raises the store's own error, if it has one
+            self.cache.reset()  # This raises the store's own error, if it has one.
             raise Error("the model's logits are not finite: in float16, try dtype (--dtype) bfloat16 or float32")
         return chosen[0]

@@ -1,4 +1,4 @@
-"""One call of a model with a sharded cache."""
+"""Calls a model with a sharded cache, either once or in chunks for a prefill."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -15,15 +15,8 @@ CHUNK_TOKENS = 4096
 PLAIN_INPUTS = ("inputs", "input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep")
 
 
-def sharded_cache_in(model: Any, arguments: list[Any]) -> ShardedCache | None:
-    cache = next((argument for argument in arguments if isinstance(argument, ShardedCache)), None)
-    if cache is not None and cache.model is not model:
-        raise InvalidRequest("this cache belongs to another model: attach one to this model")
-    return cache
-
-
 def depends_on_ids_only(inputs: dict[str, Any]) -> bool:
-    """Whether the keys and values follow from the token ids alone."""
+    """Tells whether the keys and values follow from the token ids alone."""
     return all(name in PLAIN_INPUTS for name, value in inputs.items() if torch.is_tensor(value))
 
 
@@ -34,24 +27,20 @@ def visible_slots(mask: Any) -> np.ndarray | None:
 
 
 def mark_padding(ids: np.ndarray, visible: np.ndarray | None) -> np.ndarray:
-    """Token ids as the cache keeps them."""
+    """Returns the token ids as the cache records them, with PADDING in the hidden slots."""
     fits = visible is not None and len(visible) == len(ids) and visible.shape[1] >= ids.shape[1]
     return (np.where(visible[:, -ids.shape[1] :], ids, PADDING) if visible is not None and fits else ids).astype("i4")
 
 
 def positions_of(tokens: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """As `generate` counts them, passing over padding."""
+    """Counts positions as `generate` does, which skips padding."""
     real = tokens != PADDING
     earlier = (before != PADDING).sum(axis=1, keepdims=True) if len(before) == len(tokens) else 0
     return np.where(real, real.cumsum(axis=1) - 1 + earlier, 0)
 
 
-def forward(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """Stands in for the model's `forward`."""
-    cache = sharded_cache_in(model, [*arguments, *keywords.values()])
-    if cache is None:
-        return stock(*arguments, **keywords)
-    inputs = dict(zip(inspect.signature(stock).parameters if arguments else (), arguments, strict=False)) | keywords
+@torch.compiler.disable
+def sharded_forward(stock: Callable[..., Any], cache: ShardedCache, inputs: dict[str, Any]) -> Any:
     if cache.repeats_prompt:
         _leave_out_cached(inputs, cache)
     ids = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
@@ -63,8 +52,7 @@ def forward(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keyword
     given, usual = inputs.get("position_ids"), positions_of(tokens, cache.tokens)
     positions = cache.length + np.arange(shape[1]) if given is None else given.cpu().numpy()
     tokens[(tokens != PADDING) & (positions.ndim > 2 or positions != usual)] = UNKNOWN
-    with cache.growing(tokens, visible):
-        return stock(**inputs)
+    return cache.extend(tokens, visible, lambda: stock(**inputs, **{attention.cache_keyword(cache.model): cache}))
 
 
 def _leave_out_cached(inputs: dict[str, Any], cache: ShardedCache) -> None:
@@ -77,7 +65,7 @@ def _leave_out_cached(inputs: dict[str, Any], cache: ShardedCache) -> None:
 
 
 def last_logits(model: Any, cache: Any, **inputs: Any) -> Any:
-    """[batch, vocabulary], without computing those of the other tokens."""
+    """Returns the last token's logits as [batch, vocabulary], without computing those of the other tokens."""
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = 1
     with torch.no_grad():

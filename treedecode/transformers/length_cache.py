@@ -10,11 +10,11 @@ from . import attention
 class LengthCache(Cache):
     def __init__(self, layers: int, length: int = 0) -> None:
         super().__init__(layers=[_Layer() for _ in range(layers)])
-        self.length = length  # in slots, which count padding; during a call, those before it
+        self.length = length  # It counts padding too. During a call it is the length before that call.
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *_: Any, **__: Any) -> tuple[Any, Any]:
-        """Attention stores the keys, in the same step that reads them."""
-        attention.announce(layer_idx)
+        """This stores nothing, because attention stores the keys in the same step that reads them."""
+        attention.begin_layer(layer_idx)
         return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:

@@ -1,10 +1,9 @@
-"""A document under a name: a fork that nobody writes to, whose metadata tells its model and its tokens.
+"""A named document is a fork that nobody writes to. Its metadata identifies its model and its tokens.
 
 Each prefilled chunk replaces it in one step, so neither a checkpoint nor another client ever sees half of a change.
 """
 
 import datetime
-import json
 from typing import Any
 
 import numpy as np
@@ -12,99 +11,100 @@ import torch
 import xxhash
 
 from ..api.sequence import Sequence
-from ..api.store import Store
 from ..errors import InvalidRequest, NotFound
-from .cache import common_prefix
+from . import attention, identity
+from .cache import ShardedCache, common_prefix
+from .forward import last_logits
+from .length_cache import LengthCache
 
-KEY, FORMAT = "treedecode.document", 1
-# Metadata is small: the last tokens are listed, and the earlier ones known by the hashes of so many prefixes.
-LISTED_TOKENS, MOST_MARKS = 3072, 1024
-IRRELEVANT_SETTINGS = ("transformers_version", "architectures", "dtype", "use_cache", "return_dict")
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _identity(model: Any) -> dict[str, Any]:
-    checksums = []
-    for weights in model.parameters():
-        rows = weights.detach().view(INTEGERS[weights.element_size()])
-        checksums.append(xxhash.xxh3_64_digest(rows.sum(-1, dtype=rows.dtype).cpu().numpy().tobytes()))
-    settings = {
-        name: xxhash.xxh32_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
-        for name, value in model.config.get_text_config(decoder=True).to_dict().items()
-        if not (name.startswith(("_", "output_")) or name.endswith("_token_id") or name in IRRELEVANT_SETTINGS)
-    }
-    return {
-        "source": str(model.name_or_path)[-200:],
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "weights": xxhash.xxh3_64_hexdigest(b"".join(sorted(checksums))),
-        "settings": settings,
-    }
+KEY, FORMAT = "treedecode.document", 2
+# Metadata must be small, so it lists only the last tokens, and has the hashes of some prefixes for the earlier ones.
+LISTED_TOKENS, MAX_PREFIX_HASHES = 3072, 1024
+SPOT_CHECK_TOKENS = 16
 
 
-def _marks(tokens: np.ndarray, stops: list[int]) -> list[str]:
-    running, marks = xxhash.xxh3_64(), []
-    for start, stop in zip([0, *stops], stops, strict=False):
+def _prefix_hashes(tokens: np.ndarray, lengths: list[int]) -> list[str]:
+    running, hashes = xxhash.xxh3_64(), []
+    for start, stop in zip([0, *lengths], lengths, strict=False):
         running.update(tokens[start:stop].astype("<i4").tobytes())
-        marks.append(running.hexdigest())
-    return marks
+        hashes.append(running.hexdigest())
+    return hashes
 
 
-def _stops(hashed: int) -> list[int]:
-    stride = max(-(-hashed // MOST_MARKS), 64)
+def _prefix_lengths(hashed: int) -> list[int]:
+    stride = max(-(-hashed // MAX_PREFIX_HASHES), 64)
     return [min(stop, hashed) for stop in range(stride, hashed + stride, stride)]
 
 
-class Keeper:
-    def __init__(self, model: Any, store: Store, name: str, cache_dtype: str) -> None:
-        self._store, self._name, self._cache_dtype, self._model = store, name, cache_dtype, _identity(model)
-        kept = self._open()
+class NamedDocument:
+    def __init__(self, cache: ShardedCache, name: str) -> None:
+        self._cache, self._name = cache, name
+        stored = self._open()
         self.created = (
-            datetime.datetime.fromisoformat(kept.metadata[KEY]["created"]) if kept else datetime.datetime.now()
+            datetime.datetime.fromisoformat(stored.metadata[KEY]["created"]) if stored else datetime.datetime.now()
         )
 
     def _open(self) -> Sequence | None:
         try:
-            kept = self._store.open(self._name)
+            stored = self._cache.store.open(self._name)
         except NotFound:
             return None
-        if problem := self._mismatch(kept):
+        self._refuse(self._mismatch(stored))
+        return stored
+
+    def _refuse(self, problem: str | None) -> None:
+        if problem := self._cache.ranks.first_problem(problem):
             raise InvalidRequest(f"the sequence {self._name!r} {problem}: choose another name, or free it")
-        return kept
 
-    def _mismatch(self, kept: Sequence) -> str | None:
-        entry = kept.metadata.get(KEY)
-        if not isinstance(entry, dict) or entry.get("format") != FORMAT:
+    def _mismatch(self, stored: Sequence) -> str | None:
+        entry, dtype = stored.metadata.get(KEY), self._cache.sequences[0].dtype
+        if not isinstance(entry, dict) or entry.get("format") not in (1, FORMAT):
             return "is no document that this version can read"
-        theirs, ours = entry["model"], self._model
-        # A setting that only one of them has comes from another version of transformers.
-        changed = [name for name, value in ours["settings"].items() if theirs["settings"].get(name, value) != value]
-        if changed:
-            return f"was made by a different model ({theirs['source']!r}), with another {changed[0]}"
-        if theirs["dtype"] != ours["dtype"]:
-            return f"was made with the model in dtype {theirs['dtype']}, not {ours['dtype']}"
-        if theirs["weights"] != ours["weights"]:
-            return f"was made by a different model ({theirs['source']!r}), with other weights"
-        return None if kept.dtype == self._cache_dtype else f"has cache dtype {kept.dtype}, not {self._cache_dtype}"
+        if difference := identity.difference(entry["model"], self._cache.model, self._cache.model_identity):
+            return f"was made by a different model ({entry['model']['source']!r}), with {difference}"
+        return None if stored.dtype == dtype else f"has cache dtype {stored.dtype}, not {dtype}"
 
-    def fork_matching(self, tokens: np.ndarray) -> tuple[Sequence | None, int]:
-        """A private fork of as much of the kept document as `tokens` begin with, and that document's length."""
-        while kept := self._open():
-            entry = kept.metadata[KEY]
+    def fork_prefix(self, tokens: np.ndarray) -> tuple[Sequence | None, int]:
+        """Returns a private fork of the prefix that the document shares with `tokens`, and the document's length."""
+        while stored := self._open():
+            entry = stored.metadata[KEY]
             hashed = entry["tokens"] - len(entry["last"])
-            stops = _stops(hashed)
-            alike = [a == b for a, b in zip(_marks(tokens, stops), entry["marks"], strict=True)]
-            if all(alike):
+            lengths = _prefix_lengths(hashed)
+            equal = [a == b for a, b in zip(_prefix_hashes(tokens, lengths), entry["marks"], strict=True)]
+            if all(equal):
                 shared = hashed + common_prefix(tokens[hashed:], np.array(entry["last"]))
             else:
-                shared = [0, *stops][alike.index(False)]
+                shared = [0, *lengths][equal.index(False)]
             try:
-                return kept.fork(min(shared, kept.length(kept.layers - 1))), entry["tokens"]
+                return stored.fork(min(shared, stored.length(stored.layers - 1))), entry["tokens"]
             except NotFound:
-                continue  # another client has just replaced it
+                continue  # Another client has just replaced it.
         return None, 0
 
-    def keep(self, seq: Sequence, tokens: np.ndarray) -> None:
-        hashed = max(len(tokens) - LISTED_TOKENS, 0)
-        entry = {"format": FORMAT, "model": self._model, "created": self.created.isoformat(timespec="seconds")}
-        entry |= {"tokens": len(tokens), "marks": _marks(tokens, _stops(hashed)), "last": tokens[hashed:].tolist()}
+    def spot_check(self, fork: Sequence, tokens: np.ndarray) -> None:
+        """Computes the first tokens again, to notice what the identity cannot see, such as a hook or changed code."""
+        model, count, errors = self._cache.model, min(fork.length(), SPOT_CHECK_TOKENS), []
+        start = fork.fork(count)
+
+        def compare(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+            for computed, stored in zip((k, v), start.read(layer), strict=True):
+                new, old = computed[0].flatten(1).float().cpu(), torch.tensor(stored.astype("f4")).flatten(1)
+                # The median passes over a token that rounding has sent to another expert.
+                errors.append(((new - old).norm(dim=1) / old.norm(dim=1).clamp(min=1e-20)).median().item())
+            return start.attend(q[0], layer, **options)[None]
+
+        try:
+            ids = torch.tensor(tokens[None, :count], dtype=torch.long, device=model.device)
+            attention.run_with(model, compare, lambda: last_logits(model, LengthCache(fork.layers), input_ids=ids))
+        finally:
+            start.free()
+        # Another device or chunk size rounds differently, and TF32 does so even in float32.
+        bound = 0.02 if (model.dtype, fork.dtype) == (torch.float32, "float32") else 0.25
+        problem = f"holds keys and values that are {max(errors):.0%} from those that this model computes"
+        self._refuse(problem if max(errors) > bound else None)
+
+    def save(self, seq: Sequence, tokens: np.ndarray) -> None:
+        hashed, created = max(len(tokens) - LISTED_TOKENS, 0), self.created.isoformat(timespec="seconds")
+        entry = {"format": FORMAT, "model": self._cache.model_identity, "created": created, "tokens": len(tokens)}
+        entry |= {"marks": _prefix_hashes(tokens, _prefix_lengths(hashed)), "last": tokens[hashed:].tolist()}
         seq.fork(len(tokens), name=self._name, metadata={KEY: entry}, replace=True)

@@ -1,7 +1,8 @@
-"""`attach`, and what it adds to the model's `generate`."""
+"""`attach` patches a model's `forward` and `generate`, so that they accept a sharded cache."""
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,38 +11,62 @@ from transformers import LogitsProcessorList
 from ..api.store import Store
 from ..engine.engine import Engine
 from ..errors import InvalidRequest
-from . import forward, attention
+from . import attention, forward
 from .cache import ShardedCache
-from .compatibility import geometry_of
+from .compatibility import geometry_of, unwrap
 
 
 def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache:
-    """An empty cache in `store`, to pass to the model or its `generate` as `past_key_values`.
+    """Returns an empty cache in `store`, to pass to the model or its `generate` as `past_key_values`.
 
     `cache_dtype` defaults to the model's. Without such a cache the model works as before.
     """
     if not isinstance(store, Store):
         raise InvalidRequest(f"store must be a Client or an Engine, not {type(store).__name__}")
+    model = unwrap(model)
     geometry = geometry_of(model) | ({} if cache_dtype is None else {"dtype": cache_dtype})
     if isinstance(store, Engine) and store.device != "cpu" and str(model.device) not in ("cpu", store.device):
         raise InvalidRequest(
             f"the model is on {model.device}, and this rank uses {store.device}: model.to(store.device)"
         )
     cache = ShardedCache(model, store, geometry)
-    for name, wrapper in (("forward", forward.forward), ("generate", _generate)):
-        stock = getattr(model, name)
-        if getattr(stock, "func", None) is not wrapper:  # a partial, so that a copy of the model gets its own
-            setattr(model, name, functools.update_wrapper(functools.partial(wrapper, model, stock), stock, updated=()))
+    for name, sharded in (("forward", forward.sharded_forward), ("generate", _sharded_generate)):
+        if not isinstance(stock := getattr(model, name), _PatchedMethod):
+            setattr(model, name, _PatchedMethod(model, stock, sharded))
     return cache
 
 
-def _generate(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+class _PatchedMethod:
+    """Calls `sharded` if one of the arguments is a sharded cache, and else the stock method."""
+
+    def __init__(self, model: Any, stock: Callable[..., Any], sharded: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, stock, updated=())
+        self._model, self._stock, self._sharded = model, stock, sharded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or copy of the model gets the stock method back, so it loads without treedecode."""
+        return operator.getitem, ([self._stock], 0)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        caches = [value for value in (*arguments, *keywords.values()) if isinstance(value, ShardedCache)]
+        if not caches:
+            return self._stock(*arguments, **keywords)
+        if caches[0].model is not self._model:
+            raise InvalidRequest("this cache belongs to another model: attach one to this model")
+        if len(caches) > 1:
+            raise InvalidRequest("pass only one sharded cache")
+        if arguments:
+            signature = inspect.signature(self._stock)
+            signature.bind(*arguments, **keywords)  # This raises TypeError if an argument is extra or given twice.
+            keywords = dict(zip(signature.parameters, arguments, strict=False)) | keywords
+        # The cache is taken out, because the name of its argument depends on the version of transformers.
+        given = {name: value for name, value in keywords.items() if value is not caches[0]}
+        return self._sharded(self._stock, caches[0], given)
+
+
+def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dict[str, Any]) -> Any:
     """Stock `generate` trusts a cache to match the prompt and the batch, so this first makes it so."""
-    cache = forward.sharded_cache_in(model, list(keywords.values()))
-    if cache is None:
-        return stock(*arguments, **keywords)
-    given = dict(zip(inspect.signature(stock).parameters, arguments, strict=False))
-    given |= {name: value for name, value in keywords.items() if value is not cache}
+    model = cache.model
 
     def setting(name: str) -> Any:
         configured = (getattr(c, name, None) for c in (given.get("generation_config"), model.generation_config))
@@ -53,9 +78,14 @@ def _generate(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywo
     if ids is not None and visible is None:
         visible = _inferred_mask(ids, setting)
     copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
-    if ids is not None and visible is not None and visible.shape[1] > ids.shape[1]:  # only the new tokens were passed
+    if ids is not None and visible is not None and visible.shape[1] > ids.shape[1]:  # Only new tokens were passed.
         cache.batch_repeat_interleave(max(len(ids) * copies // max(len(cache.sequences), 1), 1))
-    elif ids is None or not forward.depends_on_ids_only(given) or "position_ids" in given or setting("output_hidden_states"):
+    elif (
+        ids is None
+        or not forward.depends_on_ids_only(given)
+        or "position_ids" in given
+        or setting("output_hidden_states")
+    ):
         cache.reset()
     else:
         tokens = forward.mark_padding(ids.cpu().numpy(), visible)
@@ -67,7 +97,7 @@ def _generate(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywo
         cache.repeats_prompt = cache.length > 0
     if cache.length:
         given["prefill_chunk_size"] = None
-    if cache.ranks.size > 1:  # with the same scores and the same random numbers, all choose rank 0's tokens
+    if cache.ranks.size > 1:  # With the same scores and random numbers, all ranks choose rank 0's tokens.
         agree = lambda input_ids, scores: cache.ranks.broadcast_tensor(scores)  # noqa: E731
         given["logits_processor"] = LogitsProcessorList([*(given.get("logits_processor") or ()), agree])
     try:

@@ -1,4 +1,4 @@
-"""Keeps the ranks of an `Engine` alike, where each runs its own copy of the model. A client is alone."""
+"""Keeps an `Engine`'s ranks in agreement while each runs its own copy of the model. A client counts as one rank."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,15 +22,19 @@ class Ranks:
         return self._topology.gather(value) if self._topology and self.size > 1 else [value]
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's plain value."""
+        """Returns rank 0's value on every rank."""
         return self.gather(None if self.rank else value)[0]
+
+    def first_problem(self, problem: str | None) -> str | None:
+        """Returns the first problem that any rank has, so that all ranks take the same path."""
+        return next(filter(None, self.gather(problem)), None)
 
     def check_same(self, tokens: np.ndarray) -> None:
         if self.size > 1 and len(set(self.gather(xxhash.xxh3_64_intdigest(tokens.tobytes())))) > 1:
             raise InvalidRequest("the ranks were given different tokens: an Engine's ranks must all pass the same")
 
     def broadcast_tensor(self, tensor: Any) -> Any:
-        """Rank 0's tensor. Only a checksum travels while all have the same."""
+        """Returns rank 0's tensor. While all ranks have the same one, only a checksum is sent."""
         flat = tensor.contiguous().view(-1).view(torch.uint8)
         words = flat.view(torch.int16).long()
         checksum = (words * torch.arange(1, len(words) + 1, device=words.device)).sum().item()

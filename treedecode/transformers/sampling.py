@@ -1,4 +1,4 @@
-"""From logits to a token."""
+"""Chooses the next token from the logits."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ NOT_FINITE = -1
 
 
 class Sampler:
-    """Greedy, unless a positive `temperature`, `top_k` or `top_p` is given."""
+    """Decoding is greedy unless a positive `temperature`, `top_k` or `top_p` is given."""
 
     def __init__(self, temperature: Any = None, top_k: Any = None, top_p: Any = None, seed: Any = None) -> None:
         self._filters = [] if top_k is None else [TopKLogitsWarper(checks.integer("top_k", top_k, 1, 1 << 30))]
@@ -31,7 +31,7 @@ class Sampler:
         )
 
     def choose(self, logits: Any) -> int:
-        """`logits` are [1, vocabulary]. Gives NOT_FINITE if the largest is not."""
+        """`logits` has the shape [1, vocabulary]. The result is NOT_FINITE if the largest logit is infinite or NaN."""
         largest, token = logits[0].max(dim=0)
         token = torch.where(largest.isfinite(), token, NOT_FINITE).item()
         if token == NOT_FINITE or not self._temperature:

@@ -21,13 +21,13 @@ def stock_fits(cache: ShardedCache) -> bool:
     model, seq = cache.model, cache.sequences[0]
     q_heads, dims = model.config.get_text_config(decoder=True).num_attention_heads, seq.head_dim + seq.value_dim
     stored, repeated = (heads * dims * model.dtype.itemsize for heads in (seq.layers * seq.kv_heads, q_heads))
-    scores = 4 * 4 * q_heads * STOCK_CHUNK_TOKENS  # eager attention holds a few float32 copies
+    scores = 4 * 4 * q_heads * STOCK_CHUNK_TOKENS  # Eager attention holds a few float32 copies of them.
     free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else free_host_memory()
     return all(cache.ranks.gather(1.5 * cache.ranks.size * cache.length * (stored + repeated + scores) < free))
 
 
 def logit_difference(cache: ShardedCache, logits: list[Any]) -> tuple[float, int]:
-    """The largest difference of the last tokens' logits from eager attention's, and how often the top token differs."""
+    """Returns the largest difference from eager attention's logits, and how often the top token differs."""
     model, stock = cache.model, cache.model.config._attn_implementation
     tokens = torch.tensor(cache.tokens, dtype=torch.long, device=model.device)
     prompt_tokens, plain = cache.length - len(logits) + 1, DynamicCache(config=model.config)
@@ -43,7 +43,7 @@ def logit_difference(cache: ShardedCache, logits: list[Any]) -> tuple[float, int
 
 
 def attention_error(cache: ShardedCache) -> tuple[float, float]:
-    """The largest relative error in a few layers, for the last token's queries, and its bound."""
+    """Returns the largest relative error of the last token's attention in a few layers, and its bound."""
     model, seq, errors = cache.model, cache.sequences[0], []
     sampled = np.linspace(0, seq.layers - 1, SAMPLED_LAYERS).astype(int)
     rounding = getattr(torch, seq.dtype if seq.dtype in ("float32", "bfloat16") else "float16")
@@ -57,15 +57,15 @@ def attention_error(cache: ShardedCache) -> tuple[float, float]:
         return out[None].to(q.dtype)
 
     token = torch.tensor(cache.tokens[:, -1:], dtype=torch.long, device=model.device)
-    with attention.attending(model, attend):
-        last_logits(model, LengthCache(seq.layers, cache.length - 1), input_ids=token)
+    stand_in = LengthCache(seq.layers, cache.length - 1)
+    attention.run_with(model, attend, lambda: last_logits(model, stand_in, input_ids=token))
     return float(np.max(errors)), reference.ERROR_BOUNDS[seq.dtype]
 
 
 def _in_float64(
     seq: Sequence, layer: int, q: np.ndarray, window: int | None = None, sinks: Any = None, **options: Any
 ) -> np.ndarray:
-    """In pieces, since the layer may not fit this host."""
+    """Reads the layer in pieces, since all of it may not fit this host."""
     length = seq.length(layer)
     out = np.zeros((1, q.shape[1], seq.value_dim))
     lse = np.full(q.shape[:2], -np.inf) if sinks is None else sinks.detach().double().cpu().numpy()[None]

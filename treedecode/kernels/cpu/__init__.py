@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import importlib.util
-from ctypes import c_double, c_float, c_int, c_uint, c_void_p
+from ctypes import c_double, c_float, c_int, c_int64, c_uint, c_uint64, c_void_p
 
 from ...errors import Unavailable
 
@@ -11,6 +11,7 @@ SIGNATURES = {
     "td_best_instruction_set": [],
     "td_weights": [c_void_p, c_void_p, c_void_p, c_void_p, c_void_p, c_float, c_int, c_int],
     "td_attend": [c_void_p, c_void_p, c_void_p, c_void_p, c_int, c_int, c_int, c_void_p],
+    "td_fingerprint": [c_void_p, c_void_p, c_void_p, c_void_p, c_uint64, c_int64, c_int64, c_int, c_int],
     "td_fold": [c_void_p, c_int],
     "td_store": [c_void_p, c_void_p, c_void_p, c_int],
     "td_merge": [c_void_p, c_void_p, c_void_p, c_int, c_int],

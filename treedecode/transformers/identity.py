@@ -1,0 +1,87 @@
+"""Everything about a model that decides its keys and values, in a form that a named document can store."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import xxhash
+
+from ..errors import InvalidRequest
+from .fingerprint import Fingerprint
+
+IRRELEVANT_SETTINGS = ("transformers_version", "architectures", "dtype", "use_cache", "return_dict")
+ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def identify(model: Any) -> dict[str, Any]:
+    weights = Fingerprint()
+    for name, tensor in _in_memory(model, model.state_dict().items()):
+        weights.add(name, tensor)
+    settings = {
+        name: _digest(value)
+        for name, value in model.config.get_text_config(decoder=True).to_dict().items()
+        if not (name.startswith(("_", "output_")) or name.endswith("_token_id") or name in IRRELEVANT_SETTINGS)
+    }
+    # RoPE's frequencies are computed, not loaded, so their last bits vary between machines. A sum of logarithms can be
+    # compared with a tolerance, and still shows that `model.bfloat16()` has rounded them.
+    frequencies = (buffer for name, buffer in model.named_buffers() if "inv_freq" in name and "original" not in name)
+    return {
+        "source": str(model.name_or_path)[-200:],
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "settings": settings,
+        "adapters": _digest(list(_adapter_states(model))),
+        "rope": sum(buffer.cpu().double().clamp(min=1e-30).log().sum().item() for buffer in frequencies),
+        "fingerprint": f"{weights.value():016x}",
+    }
+
+
+def difference(stored: dict[str, Any], model: Any, current: dict[str, Any]) -> str | None:
+    """Says how the model that made a stored document differs from `model`, whose identity is `current`."""
+    # A setting that only one of them has comes from another version of transformers.
+    if changed := [name for name, value in current["settings"].items() if stored["settings"].get(name, value) != value]:
+        return f"another {changed[0]}"
+    if stored["dtype"] != current["dtype"]:
+        return f"dtype {stored['dtype']}, not {current['dtype']}"
+    if "fingerprint" not in stored:
+        return None if stored["weights"] == _format_1_checksum(model) else "other weights"
+    if stored["fingerprint"] != current["fingerprint"]:
+        return "other weights"
+    if stored["adapters"] != current["adapters"]:
+        return "other active adapters, or another scaling of them"
+    return "other RoPE frequencies" if abs(stored["rope"] - current["rope"]) > 1e-4 else None
+
+
+def _digest(value: Any) -> str:
+    return xxhash.xxh32_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def _adapter_states(model: Any) -> Iterator[Any]:
+    for name, module in model.named_modules():
+        if hasattr(type(module), "adapter_layer_names"):  # PEFT's layers and wrappers all have this.
+            if any("adapter_names" in getattr(hook, "keywords", ()) for hook in module._forward_pre_hooks.values()):
+                raise InvalidRequest("with a sharded cache, adapter_names is not available: use set_adapter")
+            yield name, [getattr(module, attribute, None) for attribute in ADAPTER_STATE]
+
+
+def _in_memory(model: Any, named_tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Loads the tensors that accelerate has offloaded, one at a time."""
+    for name, tensor in named_tensors:
+        if getattr(tensor, "is_meta", False):
+            from accelerate.utils import align_module_device
+
+            path, _, attribute = name.rpartition(".")
+            with align_module_device(owner := model.get_submodule(path)):
+                tensor = getattr(owner, attribute).detach()
+        if torch.is_tensor(tensor):
+            yield name, tensor
+
+
+def _format_1_checksum(model: Any) -> str:
+    """Documents of format 1 have only this checksum. It misses weights that were moved, and some that were scaled."""
+    checksums = []
+    for _, weights in _in_memory(model, model.named_parameters()):
+        rows = weights.detach().view(INTEGERS[weights.element_size()])
+        checksums.append(xxhash.xxh3_64_digest(rows.sum(-1, dtype=rows.dtype).cpu().numpy().tobytes()))
+    return xxhash.xxh3_64_hexdigest(b"".join(sorted(checksums)))
