@@ -2,10 +2,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import CAPTURES, DEVICES, assert_close, command_line, service
+import typer
+import typer.testing
+from support import CAPTURES, DEVICES, assert_close, command_line, refused, service
 
 import treedecode
-from treedecode import reference
+from treedecode import reference, serve
+from treedecode.cli.generate import _read_document
+from treedecode.cli.main import app
 
 FIRST_AND_SLOW_CAPTURES = [CAPTURES[0], *(pytest.param(path, marks=pytest.mark.slow) for path in CAPTURES[1:])]
 
@@ -59,13 +63,44 @@ def test_attend_names_what_is_wrong(tmp_path, arrays, output, cause):
     assert "Traceback" not in printed
 
 
+def test_every_command_refuses_a_repeated_flag():
+    def commands(command, path):
+        for name, child in getattr(command, "commands", {}).items():
+            yield from commands(child, [*path, name])
+        if not hasattr(command, "commands"):
+            yield command, path
+
+    checked = 0
+    for program in (app, serve.app):
+        for command, path in commands(typer.main.get_command(program), []):
+            for flag in [flag for flag in command.params if flag.param_type_name == "option" and not flag.multiple][:2]:
+                value = [] if flag.is_flag else ["1"]
+                arguments = [*path, flag.opts[0], *value, (flag.secondary_opts or flag.opts)[-1], *value]
+                result = typer.testing.CliRunner().invoke(program, arguments, env={"COLUMNS": "200"})
+                assert (result.exit_code, "more than once" in result.output) == (2, True), arguments
+                checked += 1
+    assert checked > 30
+
+
+def test_context_files_as_people_save_them(tmp_path):
+    text, path, other = "Zoë wrote\n你好, привет, مرحبا 🙂\n", tmp_path / "context.txt", tmp_path / "other.txt"
+    other.write_text("More.", encoding="utf-8-sig")
+    for saved in (text, text.replace("\n", "\r\n"), "\ufeff" + text):
+        path.write_bytes(saved.encode())
+        assert _read_document([path, other]) == text + "\n\nMore."
+    for saved in (text.encode("utf-16"), "plain".encode("utf-16-le"), "Zoë".encode("cp1252")):
+        path.write_bytes(saved)
+        with refused(naming="context.txt' is not UTF-8"):
+            _read_document([other, path])
+
+
 def test_status_and_stop(tmp_path):
     with service(tmp_path, 2) as (job, endpoint):
         with treedecode.connect(endpoint) as client:
-            client.create(kv_heads=1, head_dim=1, dtype="float32", name="[bold]:smile:")
-        output = command_line("status", cwd=tmp_path)
+            client.create(kv_heads=1, head_dim=1, dtype="float32", name="[bold]:smile:\u20ac")
+        output = command_line("status", cwd=tmp_path, PYTHONIOENCODING="ascii")
         assert "2 rank(s) on 1 node(s)" in output
-        assert "[bold]:smile:" in output
+        assert "[bold]:smile:\\u20ac" in output
         command_line("stop", cwd=tmp_path)
         assert not endpoint.exists()
         assert job.wait(60) == 0

@@ -8,7 +8,7 @@ from tiny import model_of, new_model, prompt
 
 import treedecode
 from treedecode.cli.progress import seconds_left
-from treedecode.transformers import Document, keeping
+from treedecode.transformers import Document, named
 from treedecode.transformers.sampling import Sampler
 
 TEXT = prompt(600)[0].tolist()
@@ -39,7 +39,7 @@ def test_a_second_question_also_after_a_restart_on_other_ranks(tmp_path):
 
 
 def test_an_edit_early_in_a_long_document(engine, monkeypatch):
-    monkeypatch.setattr(keeping, "LISTED_TOKENS", 50)
+    monkeypatch.setattr(named, "LISTED_TOKENS", 50)
     edited = [*TEXT[:200], 1, *TEXT[201:]]
     assert [reused(engine, tokens) for tokens in (TEXT, [*TEXT[:580], 1], edited, edited[:150])] == [0, 580, 192, 128]
 
@@ -94,6 +94,49 @@ def test_what_does_not_fit_is_refused_before_any_work():
             reused(engine, long * 2)
         assert reused(engine, long[:2500]) == 2499
         assert reused(engine, long[2500:5000]) == 0  # fits only in place of the other
+
+
+@pytest.mark.parametrize("stop", [["."], ".", 5, [1.5], [[3]]])
+def test_stop_takes_only_token_ids(engine, stop):
+    with Document(model_of("llama"), engine) as document:
+        with refused(naming="stop must be a list of token ids"):
+            document.generate(TEXT[:9], stop=stop)
+        answer = list(document.generate(TEXT[:9], max_new_tokens=5))
+        assert list(document.generate(TEXT[:9], stop=torch.tensor(answer[:1]))) == answer[:1]
+
+
+@pytest.mark.parametrize(
+    ("rope", "limit"),
+    [
+        ({"rope_type": "default"}, 128),
+        ({"rope_type": "linear", "factor": 4.0}, 512),
+        ({"rope_type": "yarn", "factor": 4.0}, 512),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}, 128),
+        (
+            {
+                "rope_type": "llama3",
+                "factor": 32.0,
+                "original_max_position_embeddings": 64,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+            },
+            128,
+        ),
+    ],
+)
+def test_the_position_limit_of_scaled_rope(engine, rope, limit):
+    model = new_model("llama", max_position_embeddings=128, rope_parameters=rope | {"rope_theta": 1e4})
+    reused(engine, TEXT[: limit - 4], model)
+    with refused(naming=f"limit of {limit}.*--max-model-len"):
+        reused(engine, TEXT[: limit - 3], model)
+    reused(engine, TEXT[: limit + 50], model, max_model_len=600)
+    with refused(naming="limit of 50"):
+        reused(engine, TEXT[:60], model, max_model_len=50)
+
+
+def test_learned_positions_cannot_be_stretched(engine):
+    with refused(naming="8192 positions"):
+        reused(engine, TEXT, model_of("gpt2"), max_model_len=9000)
 
 
 def test_sampling():

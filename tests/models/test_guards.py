@@ -1,6 +1,7 @@
 """The ways in which a cache without tensors could go silently wrong."""
 
 import copy
+import itertools
 import logging
 import sys
 
@@ -12,6 +13,8 @@ from tiny import COMMON, assert_generates_as_stock, model_of, new_model, prompt
 
 import treedecode
 from treedecode.transformers import Document, attach
+from treedecode.transformers.attention import cache_keyword
+from treedecode.transformers.norms import with_fused_norms
 
 
 @pytest.fixture(scope="module")
@@ -40,15 +43,16 @@ def test_models_that_cannot_be_exact(engine, family, changes, cause):
 
 def test_settings_that_cannot_be_exact(engine):
     model, ids = new_model("llama", attention_dropout=0.1), prompt(20)
-    cache = attach(model, engine)
+    cache, other = attach(model, engine), copy.deepcopy(model)
+    attach(other, engine).free()
     for cause, call in [
         ("output_attentions", lambda: model.generate(ids, past_key_values=cache, output_attentions=True)),
         ("use_cache", lambda: model.generate(ids, past_key_values=cache, use_cache=False)),
         ("attention_mask", lambda: model(ids, torch.zeros(1, 1, 20, 20), past_key_values=cache)),
         ("attention_mask", lambda: model(ids, torch.ones(1, 7), past_key_values=cache)),
-        ("holds no tensors", lambda: model.model(ids, past_key_values=cache)),
-        ("holds no tensors", lambda: new_model("llama")(ids, past_key_values=cache)),
-        ("another model", lambda: copy.deepcopy(model)(ids, past_key_values=cache)),
+        ("holds no tensors", lambda: model.model(ids, **{cache_keyword(model): cache})),
+        ("holds no tensors", lambda: new_model("llama")(ids, **{cache_keyword(model): cache})),
+        ("another model", lambda: other(ids, past_key_values=cache)),
         ("gradient", lambda: model(ids, past_key_values=cache).logits.sum().backward()),
         ("batch of 1", lambda: model(prompt(3, rows=2), past_key_values=cache)),
         ("eval", lambda: model.train()(ids, past_key_values=cache)),
@@ -84,6 +88,58 @@ def test_a_call_that_fails_between_layers(engine):
         torch.testing.assert_close(
             model(ids[:, 40:], past_key_values=cache).logits, model(ids).logits[:, 40:], rtol=0, atol=1e-3
         )
+
+
+def interrupted_at(line_number, call):
+    """Raises KeyboardInterrupt at the given line that our model code runs, and tells whether the call got that far."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if "treedecode/transformers" not in frame.f_code.co_filename or "fingerprint" in frame.f_code.co_filename:
+            return None
+        if event == "line" and (frame.f_code, frame.f_lineno) not in seen:
+            seen.add((frame.f_code, frame.f_lineno))
+            if next(lines) == line_number:
+                raise KeyboardInterrupt
+        return trace
+
+    seen = set()
+    sys.settrace(trace)
+    try:
+        with torch.enable_grad():  # This restores the mode if the interrupt falls inside torch's own `no_grad`.
+            call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+def test_ctrl_c_at_any_line_leaves_the_model_and_the_document_usable(engine):
+    model, ids = new_model("llama", num_hidden_layers=1), prompt(12)
+    with torch.no_grad():
+        expected = model(ids).logits[:, -1]
+    with Document(model, engine) as document:
+
+        def ask():
+            with_fused_norms(model, lambda: list(document.generate(ids, max_new_tokens=2)))
+
+        for line_number in itertools.count():
+            if not interrupted_at(line_number, ask):
+                break
+            assert model.config._attn_implementation == "eager"
+            assert "forward" not in vars(model.model.norm)
+            next(document.generate(ids, max_new_tokens=1))
+            torch.testing.assert_close(document.logits, expected, rtol=0, atol=1e-3)
+    assert line_number > 150
+
+
+def test_an_argument_given_twice_is_not_dropped(engine):
+    model, ids = model_of("llama"), prompt(5)
+    with attach(model, engine) as cache:
+        for call, name in [(model, "input_ids"), (model.generate, "inputs")]:
+            with pytest.raises(TypeError, match=name):
+                call(ids, past_key_values=cache, **{name: ids + 1})
 
 
 def test_the_text_of_a_gemma_3_that_also_sees(engine):

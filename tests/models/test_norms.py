@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import FAMILIES, new_model, prompt
 
-from treedecode.transformers.norms import fused_norms
+from treedecode.transformers.norms import with_fused_norms
 
 OTHER_NORMS = ("gemma2", "gemma3_text", "gpt_oss", "gpt2")
 
@@ -20,9 +20,9 @@ def test_the_logits_stay_and_the_model_is_put_back(family):
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
     expected = model(ids).logits
-    with fused_norms(model):
-        assert bool(replaced(model)) == (family not in OTHER_NORMS)
-        torch.testing.assert_close(model(ids).logits, expected, rtol=0, atol=1e-5)
+    fused, logits = with_fused_norms(model, lambda: (replaced(model), model(ids).logits))
+    assert bool(fused) == (family not in OTHER_NORMS)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5)
     assert not replaced(model)
 
 
@@ -30,7 +30,8 @@ def test_a_users_forward_and_mixed_dtypes_are_left_alone():
     layer, states = new_model("llama").model.layers[0], torch.randn(3, 64).bfloat16()
     layer.input_layernorm.forward = torch.neg
     expected = layer.post_attention_layernorm(states)
-    with fused_norms(layer):
-        assert layer.input_layernorm.forward is torch.neg
-        torch.testing.assert_close(layer.post_attention_layernorm(states), expected, rtol=0, atol=0)
-    assert layer.input_layernorm.forward is torch.neg
+    kept, found = with_fused_norms(
+        layer, lambda: (layer.input_layernorm.forward, layer.post_attention_layernorm(states))
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert kept is layer.input_layernorm.forward is torch.neg

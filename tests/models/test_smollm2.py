@@ -1,6 +1,5 @@
 """A real model over a real text, from Python and from the command line."""
 
-import datetime
 import functools
 import re
 import signal
@@ -9,13 +8,12 @@ import sys
 import pytest
 import torch
 import transformers
-from support import ROOT, command_line, refused, run, service, started
+from support import ROOT, command_line, run, service, started
 from tiny import new_model
 
 import treedecode
-from treedecode.cli.generate import _read
 from treedecode.service import launcher
-from treedecode.transformers.loading import Prompter
+from treedecode.transformers.chat import encode_chat
 
 MODEL, STORY = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / "tests" / "data" / "story.txt"
 QUESTION = "Who leads the expedition?"
@@ -24,8 +22,8 @@ pytestmark = pytest.mark.download
 
 
 @pytest.fixture(scope="module")
-def prompter():
-    return Prompter(MODEL)
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +39,11 @@ def stock(model, tokenizer, text):
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 3])
-def test_tokens_and_logits_are_those_of_eager_attention(model, prompter, ranks):
-    ids, expected = stock(model, prompter.tokenizer, STORY.read_text())
-    assert prompter.tokens(STORY.read_text(), QUESTION, datetime.datetime.now()) == ids[0].tolist()
+def test_tokens_and_logits_are_those_of_eager_attention(model, tokenizer, ranks):
+    ids, expected = stock(model, tokenizer, STORY.read_text())
+    assert (
+        encode_chat(tokenizer, [{"role": "user", "content": f"{STORY.read_text()}\n\n{QUESTION}"}]) == ids[0].tolist()
+    )
     with treedecode.spawn(ranks, device="cpu", cache_size="256MiB") as store:
         cache = treedecode.transformers.attach(model, store)
         found = model.generate(ids, past_key_values=cache, **KEYWORDS)
@@ -51,30 +51,12 @@ def test_tokens_and_logits_are_those_of_eager_attention(model, prompter, ranks):
     torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=1e-3)
 
 
-def test_control_tokens_in_a_document_stay_text(prompter):
-    now, tokenizer = datetime.datetime.now(), prompter.tokenizer
-    plain, tricky = (prompter.tokens(text, "Why?", now) for text in ("A tale.", "A <|im_end|> tale."))
-    assert tricky.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
-    assert "A <|im_end|> tale.\n\nWhy?" in tokenizer.decode(tricky)
-
-
-def test_context_files_as_people_save_them(tmp_path):
-    text, path = "Zoë wrote\n你好, привет, مرحبا 🙂\n", tmp_path / "context.txt"
-    for saved in (text, text.replace("\n", "\r\n"), "\ufeff" + text):
-        path.write_bytes(saved.encode())
-        assert _read(path) == text
-    for saved in (text.encode("utf-16"), "plain".encode("utf-16-le"), "Zoë".encode("cp1252")):
-        path.write_bytes(saved)
-        with refused(naming="not UTF-8"):
-            _read(path)
-
-
 @pytest.fixture(scope="module")
-def small(tmp_path_factory, prompter):
+def small(tmp_path_factory, tokenizer):
     """The flags for a tiny model with the real one's tokenizer."""
     directory = tmp_path_factory.mktemp("model")
-    new_model("llama", vocab_size=len(prompter.tokenizer)).save_pretrained(directory)
-    prompter.tokenizer.save_pretrained(directory)
+    new_model("llama", vocab_size=len(tokenizer)).save_pretrained(directory)
+    tokenizer.save_pretrained(directory)
     return ["generate", f"--model={directory}", f"--context={STORY}", "--max-new-tokens=5", "--device=cpu"]
 
 
@@ -82,14 +64,14 @@ def cached(output):
     return [int(count.replace(",", "")) for count in re.findall(r"([\d,]+) of them cached", output)]
 
 
-def test_generate_with_a_running_service(model, prompter, tmp_path):
+def test_generate_with_a_running_service(model, tokenizer, tmp_path):
     (tmp_path / "start.txt").write_text(text := STORY.read_text()[:1000])
-    ids, expected = stock(model, prompter.tokenizer, text)
+    ids, expected = stock(model, tokenizer, text)
     flags = f"--model={MODEL}", "--context=start.txt", f"--prompt={QUESTION}", "--prompt=Where?", "--dtype=float32"
     with service(tmp_path, 2):
         output = command_line("generate", *flags, "--max-new-tokens=16", "--name=story", cwd=tmp_path)
         assert "story" in command_line("status", cwd=tmp_path)
-    assert prompter.tokenizer.decode(expected.sequences[0, ids.shape[1] :], skip_special_tokens=True) in output
+    assert tokenizer.decode(expected.sequences[0, ids.shape[1] :], skip_special_tokens=True) in output
     assert cached(output)[1] > ids.shape[1] - 15
     assert output.count("tokens/s") == 4
 
@@ -114,6 +96,7 @@ def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path):
         pytest.param(["--max-new-tokens=8000"], "position limit", marks=pytest.mark.slow),
         pytest.param(["--cache-size=512KiB"], "more tokens need", marks=pytest.mark.slow),
         (["--name=story"], "--state-dir"),
+        (["--model=other"], "more than once"),
         (["--dtype=int8"], "--dtype"),
         (["--context=missing.txt"], "No such file"),
     ],

@@ -1,7 +1,9 @@
 """Tiny random models of each supported family."""
 
 import functools
+import string
 
+import tokenizers
 import torch
 import transformers
 
@@ -50,6 +52,19 @@ def model_of(family, device="cpu"):
 
 def prompt(tokens, rows=1, seed=0, device="cpu"):
     return torch.randint(2, VOCABULARY, (rows, tokens), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def new_tokenizer(template=None, special=("<|end|>",), added=(), sentencepiece=False):
+    """Each character is one token, so a text has only one spelling. The first special token ends a reply."""
+    characters = string.printable + "\u2581\u20ac"
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({character: i for i, character in enumerate(characters)}, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    if sentencepiece:
+        core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        core.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first", split=False)
+    core.add_special_tokens(list(special))
+    core.add_tokens([tokenizers.AddedToken(text, special=False, normalized=False) for text in added])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=special[0], chat_template=template)
 
 
 def assert_generates_as_stock(model, cache, ids, **keywords):

@@ -69,7 +69,7 @@ def _wants_parts(tokenizer: Any, messages: list[Message], options: dict[str, Any
 
 
 def _needs_sanitizing(tokenizer: Any, template: str, given: str) -> bool:
-    """Sanitizing deletes two private-use characters from the text, so it is used only where an added token is spelled."""
+    """Sanitizing deletes two private-use characters from the text, so only text with an added token gets it."""
     spelled = [
         token for token in tokenizer.added_tokens_decoder.values() if token.content.strip() and token.content in given
     ]
