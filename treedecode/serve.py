@@ -29,7 +29,7 @@ def serve(owner_pid: Annotated[int | None, typer.Option(hidden=True)] = None, **
 # typer takes a command's flags from its signature, so `**given` is replaced there by one parameter per setting.
 _parameters = [inspect.signature(serve).parameters["owner_pid"], *map(flags.parameter, fields(ServiceSettings))]
 vars(serve)["__signature__"] = inspect.Signature(_parameters)
-app.command()(serve)
+app.command(cls=flags.StrictCommand)(serve)
 
 if __name__ == "__main__":
     app(prog_name="python -m treedecode.serve")

@@ -1,7 +1,8 @@
-"""`attach`, and what it adds to the model's `generate`."""
+"""`attach` patches a model's `forward` and `generate`, so that they accept a sharded cache."""
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,38 +11,62 @@ from transformers import LogitsProcessorList
 from ..api.store import Store
 from ..engine.engine import Engine
 from ..errors import InvalidRequest
-from . import calls, hooks
+from . import attention, forward
 from .cache import ShardedCache
-from .probing import geometry_of
+from .compatibility import geometry_of, unwrap
 
 
 def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache:
-    """An empty cache in `store`, to pass to the model or its `generate` as `past_key_values`.
+    """Returns an empty cache in `store`, to pass to the model or its `generate` as `past_key_values`.
 
     `cache_dtype` defaults to the model's. Without such a cache the model works as before.
     """
     if not isinstance(store, Store):
         raise InvalidRequest(f"store must be a Client or an Engine, not {type(store).__name__}")
+    model = unwrap(model)
     geometry = geometry_of(model) | ({} if cache_dtype is None else {"dtype": cache_dtype})
     if isinstance(store, Engine) and store.device != "cpu" and str(model.device) not in ("cpu", store.device):
         raise InvalidRequest(
             f"the model is on {model.device}, and this rank uses {store.device}: model.to(store.device)"
         )
     cache = ShardedCache(model, store, geometry)
-    for name, wrapper in (("forward", calls.forward), ("generate", _generate)):
-        stock = getattr(model, name)
-        if getattr(stock, "func", None) is not wrapper:  # a partial, so that a copy of the model gets its own
-            setattr(model, name, functools.update_wrapper(functools.partial(wrapper, model, stock), stock, updated=()))
+    for name, sharded in (("forward", forward.sharded_forward), ("generate", _sharded_generate)):
+        if not isinstance(stock := getattr(model, name), _PatchedMethod):
+            setattr(model, name, _PatchedMethod(model, stock, sharded))
     return cache
 
 
-def _generate(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+class _PatchedMethod:
+    """Calls `sharded` if one of the arguments is a sharded cache, and else the stock method."""
+
+    def __init__(self, model: Any, stock: Callable[..., Any], sharded: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, stock, updated=())
+        self._model, self._stock, self._sharded = model, stock, sharded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or copy of the model gets the stock method back, so it loads without treedecode."""
+        return operator.getitem, ([self._stock], 0)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        caches = [value for value in (*arguments, *keywords.values()) if isinstance(value, ShardedCache)]
+        if not caches:
+            return self._stock(*arguments, **keywords)
+        if caches[0].model is not self._model:
+            raise InvalidRequest("this cache belongs to another model: attach one to this model")
+        if len(caches) > 1:
+            raise InvalidRequest("pass only one sharded cache")
+        if arguments:
+            signature = inspect.signature(self._stock)
+            signature.bind(*arguments, **keywords)  # This raises TypeError if an argument is extra or given twice.
+            keywords = dict(zip(signature.parameters, arguments, strict=False)) | keywords
+        # The cache is taken out, because the name of its argument depends on the version of transformers.
+        given = {name: value for name, value in keywords.items() if value is not caches[0]}
+        return self._sharded(self._stock, caches[0], given)
+
+
+def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dict[str, Any]) -> Any:
     """Stock `generate` trusts a cache to match the prompt and the batch, so this first makes it so."""
-    cache = calls.sharded_cache_in(model, list(keywords.values()))
-    if cache is None:
-        return stock(*arguments, **keywords)
-    given = dict(zip(inspect.signature(stock).parameters, arguments, strict=False))
-    given |= {name: value for name, value in keywords.items() if value is not cache}
+    model = cache.model
 
     def setting(name: str) -> Any:
         configured = (getattr(c, name, None) for c in (given.get("generation_config"), model.generation_config))
@@ -49,30 +74,35 @@ def _generate(model: Any, stock: Callable[..., Any], /, *arguments: Any, **keywo
 
     ids = next((given[name] for name in ("inputs", "input_ids") if given.get(name) is not None), None)
     _check_settings(cache, setting, 0 if ids is None else ids.shape[1])
-    visible = calls.visible_slots(given.get("attention_mask"))
+    visible = forward.visible_slots(given.get("attention_mask"))
     if ids is not None and visible is None:
         visible = _inferred_mask(ids, setting)
     copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
-    if ids is not None and visible is not None and visible.shape[1] > ids.shape[1]:  # only the new tokens were passed
+    if ids is not None and visible is not None and visible.shape[1] > ids.shape[1]:  # Only new tokens were passed.
         cache.batch_repeat_interleave(max(len(ids) * copies // max(len(cache.sequences), 1), 1))
-    elif ids is None or not calls.is_plain(given) or "position_ids" in given or setting("output_hidden_states"):
+    elif (
+        ids is None
+        or not forward.depends_on_ids_only(given)
+        or "position_ids" in given
+        or setting("output_hidden_states")
+    ):
         cache.reset()
     else:
-        tokens = calls.labelled(ids.cpu().numpy(), visible)
+        tokens = forward.mark_padding(ids.cpu().numpy(), visible)
         cache.ranks.check_same(tokens)
-        cache.match(tokens)
-        for _ in calls.prefill(cache, tokens[:, :-1], setting("prefill_chunk_size") or calls.CHUNK_TOKENS):
+        cache.match_prefix(tokens)
+        for _ in forward.prefill(cache, tokens[:, :-1], setting("prefill_chunk_size") or forward.CHUNK_TOKENS):
             pass
         cache.batch_repeat_interleave(copies)
         cache.repeats_prompt = cache.length > 0
     if cache.length:
         given["prefill_chunk_size"] = None
-    if cache.ranks.size > 1:  # with the same scores and the same random numbers, all choose rank 0's tokens
-        agree = lambda input_ids, scores: cache.ranks.first_tensor(scores)  # noqa: E731
+    if cache.ranks.size > 1:  # With the same scores and random numbers, all ranks choose rank 0's tokens.
+        agree = lambda input_ids, scores: cache.ranks.broadcast_tensor(scores)  # noqa: E731
         given["logits_processor"] = LogitsProcessorList([*(given.get("logits_processor") or ()), agree])
     try:
-        with cache.ranks.drawing_alike(model.device):
-            return stock(**given, **{hooks.cache_keyword(model): cache})
+        with cache.ranks.shared_random_state(model.device):
+            return stock(**given, **{attention.cache_keyword(model): cache})
     finally:
         cache.repeats_prompt = False
 
@@ -82,7 +112,7 @@ def _inferred_mask(ids: Any, setting: Callable[[str], Any]) -> Any:
     padding, ends = setting("pad_token_id"), setting("eos_token_id")
     if padding is None or padding in (ends if isinstance(ends, list) else [ends]):
         return None
-    return calls.visible_slots(ids != padding)
+    return forward.visible_slots(ids != padding)
 
 
 def _check_settings(cache: ShardedCache, setting: Callable[[str], Any], prompt_tokens: int) -> None:
