@@ -8,7 +8,7 @@ from tiny import model_of, new_model, prompt
 
 import treedecode
 from treedecode.cli.progress import seconds_left
-from treedecode.transformers import Document, named
+from treedecode.transformers import Document, named_document
 from treedecode.transformers.sampling import Sampler
 
 TEXT = prompt(600)[0].tolist()
@@ -39,7 +39,7 @@ def test_a_second_question_also_after_a_restart_on_other_ranks(tmp_path):
 
 
 def test_an_edit_early_in_a_long_document(engine, monkeypatch):
-    monkeypatch.setattr(named, "LISTED_TOKENS", 50)
+    monkeypatch.setattr(named_document, "LISTED_TOKENS", 50)
     edited = [*TEXT[:200], 1, *TEXT[201:]]
     assert [reused(engine, tokens) for tokens in (TEXT, [*TEXT[:580], 1], edited, edited[:150])] == [0, 580, 192, 128]
 
@@ -159,6 +159,6 @@ def test_the_eta_knows_that_later_tokens_cost_more():
     def clock(tokens):
         return 1e-4 * tokens + 1e-9 * tokens**2 + 30 * (tokens > 0)
 
-    marks = [(tokens, clock(tokens)) for tokens in range(0, 50_000, 4096)]
-    assert seconds_left(marks, 10**6) == pytest.approx(clock(10**6) - marks[-1][1])
-    assert seconds_left(marks[:2], 10**6) is None
+    samples = [(tokens, clock(tokens)) for tokens in range(0, 50_000, 4096)]
+    assert seconds_left(samples, 10**6) == pytest.approx(clock(10**6) - samples[-1][1])
+    assert seconds_left(samples[:2], 10**6) is None

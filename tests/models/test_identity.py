@@ -13,6 +13,7 @@ from tiny import assert_generates_as_stock, new_model, prompt
 import treedecode
 from treedecode.transformers import Document, attach
 from treedecode.transformers.fingerprint import MODULUS, Fingerprint
+from treedecode.transformers.identity import identify
 
 IDS = torch.arange(5, 45)[None]
 
@@ -123,12 +124,62 @@ def test_adapters_and_their_state(engine):
     assert ask_named(model, engine) == 39
 
 
+def test_a_cache_belongs_to_the_weights_that_filled_it(engine):
+    model, other = new_model("llama"), new_model("llama", seed=1).state_dict()
+    own = copy.deepcopy(model.state_dict())
+    with attach(model, engine) as cache, torch.no_grad():
+        for fill in (
+            lambda: model(IDS, past_key_values=cache),
+            lambda: model.generate(IDS, past_key_values=cache, max_new_tokens=1, output_hidden_states=True),
+        ):
+            model.load_state_dict(other)
+            fill()
+            model.load_state_dict(own)
+            assert_generates_as_stock(model, cache, IDS)
+
+
+class Wrapped(torch.Tensor):
+    """Like the tensors of quantization libraries, this has no memory of its own."""
+
+    @staticmethod
+    def __new__(cls, inner):
+        self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        self.inner = inner
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments, keywords=None):
+        return cls(arguments[0].inner)
+
+
+class Flattenable(Wrapped):
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_quantized_and_sparse_weights():
+    def identity_with(weight):
+        model = new_model("llama")
+        model.register_state_dict_post_hook(lambda module, state, *_: state.update(extra=weight))
+        return identify(model)["fingerprint"]
+
+    def packed(tensor):  # This is what torch's dynamic quantization puts into a state dict.
+        return torch.quantize_per_tensor(tensor, 0.1, 0, torch.qint8), None
+
+    for convert in (packed, torch.Tensor.to_sparse, Flattenable):
+        first, again, other = (identity_with(convert(value * torch.eye(4))) for value in (1, 1, 2))
+        assert first == again != other
+    with refused(naming="extra, a Wrapped"):
+        identity_with(Wrapped(torch.eye(4)))
+
+
 def test_the_spot_check_notices_a_hook(engine):
     model = new_model("llama")
     ask_named(model, engine)
     with (
         model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda module, given, out: 1.1 * out),
-        refused(naming="9% from those that this model computes"),
+        refused(naming="10% from those that this model computes"),
     ):
         ask_named(model, engine)
     assert (ask_named(model, engine), engine.stats()["sequences"]) == (39, 1)

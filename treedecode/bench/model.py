@@ -115,7 +115,7 @@ class Bench:
                 k, v = k.cpu(), v.cpu()
             for layer in range(self._geometry["layers"]):
                 cache.sequences[0].append(k, v, layer)
-        cache.set_tokens(self._tokens[None, :length])
+        cache.tokens = self._tokens[None, :length]
 
     def _error(self, document: Document, length: int) -> float | None:
         if length > min(self._lengths[0], 1 << 15):  # float64 on the host would take minutes

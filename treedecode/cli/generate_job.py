@@ -15,8 +15,8 @@ from ..engine.engine import Engine
 from ..errors import Error
 from ..transformers import Document, verify
 from ..transformers.chat import encode_chat
-from ..transformers.document import check_position_limit
 from ..transformers.loading import load_config, load_model, load_tokenizer
+from ..transformers.position_limit import check_position_limit
 from ..transformers.ranks import Ranks
 from ..transformers.reply import Piece, decode_reply
 from ..transformers.sampling import Sampler
@@ -81,7 +81,7 @@ class GenerateJob:
         if isinstance(store, Engine) and store.device == "cpu":
             torch.set_num_threads(store._core.backend.threads)  # type: ignore[attr-defined]
         if not self._tokenizer.chat_template:
-            self._say("this model has no chat template, so it continues the context and the prompt as plain text")
+            self._report("this model has no chat template, so it continues the context and the prompt as plain text")
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         try:
@@ -95,7 +95,7 @@ class GenerateJob:
                     self._answer(document, prompt)
         except Interrupted:
             store.close()  # All ranks are here, so this can take the checkpoint.
-            self._say("interrupted" + ("; the same command resumes the prefill" if keywords["name"] else ""))
+            self._report("interrupted" + ("; the same command resumes the prefill" if keywords["name"] else ""))
             raise typer.Exit(INTERRUPTED) from None
         except Error:
             store.close()
@@ -110,7 +110,7 @@ class GenerateJob:
         if any(self._ranks.gather(self._signalled)):
             raise Interrupted
 
-    def _say(self, line: str) -> None:
+    def _report(self, line: str) -> None:
         if self._ranks.rank == 0:
             err.print(line, soft_wrap=True)
 
@@ -140,22 +140,22 @@ class GenerateJob:
         )
         _print_reply(decode_reply(self._tokenizer, prompt, recorded(tokens)), shown=self._ranks.rank == 0)
         speed = f" at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if times[1:] else ""
-        self._say(
+        self._report(
             f"generated {len(times)} tokens{speed}" + ("" if reply[-1] in ends else ", stopped by --max-new-tokens")
         )
         if self._verify:
-            self._check(document, logits)
+            self._verify_answer(document, logits)
 
-    def _check(self, document: Document, logits: list[Any]) -> None:
+    def _verify_answer(self, document: Document, logits: list[Any]) -> None:
         if verify.stock_fits(document.cache):
             difference, changes = verify.logit_difference(document.cache, logits)
-            self._say(
+            self._report(
                 f"verify: the largest logit difference from the stock model is {difference:.1e}, "
                 f"and its top token differs at {changes} of {len(logits)} steps"
             )
         else:
-            self._say("verify: the stock model's cache does not fit here, so logits are not compared")
+            self._report("verify: the stock model's cache does not fit here, so logits are not compared")
         error, bound = verify.attention_error(document.cache)
-        self._say(f"verify: sampled attention is {error:.1e} from float64 (relative L2; the bound is {bound:.0e})")
+        self._report(f"verify: sampled attention is {error:.1e} from float64 (relative L2; the bound is {bound:.0e})")
         if not error < bound:
             raise Error("attention is outside its error bound")

@@ -10,9 +10,11 @@ from .output import err
 LOG_EVERY_SECONDS = 30
 
 
-def seconds_left(marks: list[tuple[int, float]], total: int) -> float | None:
-    """`marks` holds pairs of cached tokens and time. A token's cost grows with its position, so this fits a line."""
-    cached, clock = np.array(marks[1:], float).reshape(-1, 2).T  # The first chunk is left out, as it compiles kernels.
+def seconds_left(samples: list[tuple[int, float]], total: int) -> float | None:
+    """`samples` holds pairs of cached tokens and time. A token's cost grows with its position, so this fits a line."""
+    cached, clock = (
+        np.array(samples[1:], float).reshape(-1, 2).T
+    )  # The first chunk is left out, as it compiles kernels.
     if len(cached) < 4:
         return None
     middles, costs = (cached[1:] + cached[:-1]) / 2, np.diff(clock) / np.diff(cached)
@@ -25,12 +27,12 @@ class PrefillProgress:
 
     def __init__(self, shown: bool) -> None:
         self._shown, self._printed_at = shown, 0.0
-        self._marks: list[tuple[int, float]] = []
+        self._samples: list[tuple[int, float]] = []
 
     def __call__(self, cached: int, total: int) -> None:
         now = time.monotonic()
-        self._marks.append((cached, now))
-        (reused, start), left = self._marks[0], seconds_left(self._marks, total)
+        self._samples.append((cached, now))
+        (reused, start), left = self._samples[0], seconds_left(self._samples, total)
         if cached == total:
             speed = (total - reused) / (now - start)
             self._print(f"prefilled {total - reused:,} tokens in {now - start:.1f} s ({speed:,.0f} tokens/s)", True)

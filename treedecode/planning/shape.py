@@ -38,7 +38,7 @@ def of_config(config: Any) -> Shape:
     import torch
     import transformers
 
-    from ..transformers.document import position_limit
+    from ..transformers.position_limit import position_limit
 
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)

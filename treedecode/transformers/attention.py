@@ -15,7 +15,8 @@ from .cleanup import Result, with_cleanup
 NAME = "treedecode"
 # The arguments are a layer's index, its q, k and v as [batch, tokens, heads, dim], and the options of `decode`.
 Attend = Callable[[int, Any, Any, Any, dict[str, Any]], Any]
-HARMLESS_TENSORS = ("position_ids", "cache_position", "labels", "logits_to_keep")
+# Models hand their unknown keywords on to attention. `generate` leaves the tokenizers of `stop_strings` among them.
+HARMLESS_KEYWORDS = ("position_ids", "cache_position", "labels", "logits_to_keep", "tokenizer", "assistant_tokenizer")
 
 
 class Mask(NamedTuple):
@@ -110,7 +111,7 @@ def _options(module: Any, mask: Any, keywords: dict[str, Any]) -> dict[str, Any]
     names = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks"}
     options = {ours: keywords.pop(theirs, None) for theirs, ours in names.items()} | {"window": mask.window}
     for name, value in keywords.items():
-        if not isinstance(value, int | None) and name not in HARMLESS_TENSORS:
+        if not isinstance(value, int | None) and name not in HARMLESS_KEYWORDS:
             raise InvalidRequest(f"its attention takes `{name}`, which would be ignored")
     return {name: value for name, value in options.items() if value is not None}
 

@@ -13,8 +13,8 @@ from ..api.store import Store
 from ..errors import InvalidRequest
 from . import attention
 from .identity import identify
-from .length_cache import LengthCache
 from .ranks import Ranks
+from .tensorless_cache import TensorlessCache
 
 PADDING, UNKNOWN = -1, -2  # These stand in place of a token id.
 
@@ -31,17 +31,27 @@ def leading_padding(visible: np.ndarray) -> np.ndarray:
     return np.where(visible.any(axis=1), visible.argmax(axis=1), visible.shape[1]) if visible.size else visible.sum(1)
 
 
-class ShardedCache(LengthCache):
+class ShardedCache(TensorlessCache):
     """Get one from `attach`. `sequences` holds a `Sequence` for each row, which leaves out the row's left padding."""
 
     def __init__(self, model: Any, store: Store, geometry: dict[str, Any]) -> None:
         super().__init__(geometry["layers"])
         self.model, self.store, self.geometry, self.ranks = model, store, geometry, Ranks(store)
-        self.model_identity = identify(model)
+        self.model_identity: dict[str, Any] | None = (
+            None  # This is the model as it was when it began to fill the cache.
+        )
         self.sequences = [store.create(**geometry)]
         self.tokens = np.empty((1, 0), np.int32)  # These are the cached token ids, as [row, slot].
         self.repeats_prompt = False  # If set, the next call may begin with the tokens that are already cached.
         self._dirty = False  # If set, a failed call may have left extra tokens in the sequences.
+
+    @property
+    def length(self) -> int:
+        """Counts padding too. During a call of the model, it is the length before that call."""
+        return self.tokens.shape[1]
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
 
     def __repr__(self) -> str:
         return f"ShardedCache({len(self.sequences)} row(s) of {self.length} slots)"
@@ -61,16 +71,12 @@ class ShardedCache(LengthCache):
         """Gives the memory back to the store, which otherwise holds it until it closes."""
         while self.sequences:
             self.sequences.pop().free()
-        self.set_tokens(np.empty((0, 0), np.int32))
-
-    def set_tokens(self, tokens: np.ndarray) -> None:
-        """Records what the sequences now contain."""
-        self.tokens, self.length = tokens, tokens.shape[1]
+        self.tokens = np.empty((0, 0), np.int32)
 
     def truncate(self, slots: int) -> None:
         if slots < self.length or self._dirty:
             self._dirty = True
-            self.set_tokens(self.tokens[:, :slots])
+            self.tokens = self.tokens[:, :slots]
             for seq, skipped in zip(self.sequences, leading_padding(self.tokens != PADDING), strict=True):
                 seq.truncate(self.length - skipped)
             self._dirty = False
@@ -101,7 +107,7 @@ class ShardedCache(LengthCache):
         if any(self.ranks.gather(identity != self.model_identity)):
             self.reset()
             self.model_identity = identity
-        shared = [[common_prefix(held, prompt) for held in self.tokens] for prompt in tokens[:, :-1]]
+        shared = [[common_prefix(row, prompt) for row in self.tokens] for prompt in tokens[:, :-1]]
         self.select_rows([int(np.argmax(counts)) for counts in shared])
         self.truncate(min(map(max, shared)))
 
@@ -109,6 +115,7 @@ class ShardedCache(LengthCache):
         """Runs `call`, which calls the model on `tokens`. `visible` is its attention mask over all slots."""
         self._check_open()
         self.ranks.check_same(tokens)
+        self.model_identity = self.model_identity or identify(self.model)
         self.truncate(self.length)
         if len(tokens) != len(self.sequences):
             if self.length:
@@ -120,40 +127,40 @@ class ShardedCache(LengthCache):
             raise InvalidRequest(
                 f"attention_mask must cover the cached tokens and the new: {list(shape)}, not {list(visible.shape)}"
             )
-        held = np.hstack([self.tokens, tokens])
-        skipped = leading_padding(held != PADDING)
-        if (visible & (held == PADDING)).any():
+        all_tokens = np.hstack([self.tokens, tokens])
+        skipped = leading_padding(all_tokens != PADDING)
+        if (visible & (all_tokens == PADDING)).any():
             raise InvalidRequest("attention_mask shows tokens that were padding before: pass the same mask again")
-        if (visible != (held != PADDING)).any():  # The ids alone no longer explain the new keys.
-            held[:, self.length :][tokens != PADDING] = UNKNOWN
-        masks = [self._gaps(row[count:]) for row, count in zip(visible, skipped, strict=True)]
-        firsts = np.maximum(skipped - self.length, 0).tolist()
+        if (visible != (all_tokens != PADDING)).any():  # The ids alone no longer explain the new keys.
+            all_tokens[:, self.length :][tokens != PADDING] = UNKNOWN
+        masks = [self._padding_mask(row[count:]) for row, count in zip(visible, skipped, strict=True)]
+        pad_counts = np.maximum(skipped - self.length, 0).tolist()
         self._dirty = True
-        result = attention.run_with(self.model, functools.partial(self.attend, firsts, masks), call)
-        self.set_tokens(held)
+        result = attention.run_with(self.model, functools.partial(self.attend, pad_counts, masks), call)
+        self.tokens = all_tokens
         self._dirty = False
         return result
 
-    def _gaps(self, visible: np.ndarray) -> Any:
+    def _padding_mask(self, visible: np.ndarray) -> Any:
         """Returns a mask that starts at the first hidden key, if there is one. Padding between turns hides keys."""
         return None if visible.all() else torch.tensor(visible[visible.argmin() :], device=self.model.device)
 
     def attend(
-        self, firsts: list[int], masks: list[Any], layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]
+        self, pad_counts: list[int], masks: list[Any], layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]
     ) -> Any:
-        """`firsts` tells for each row how many of the new tokens are left padding."""
+        """`pad_counts` tells for each row how many of the new tokens are left padding."""
         tokens, masked = q.shape[1], any(mask is not None for mask in masks)
-        if len(firsts) == 1 and not firsts[0] and not masked:
+        if len(pad_counts) == 1 and not pad_counts[0] and not masked:
             return self.sequences[0].decode(q[0], k[0], v[0], layer, **options)[None]
-        rows = [row for row, first in enumerate(firsts) if first < tokens]
+        rows = [row for row, count in enumerate(pad_counts) if count < tokens]
         if masked:
-            gaps = [None if masks[row] is None else masks[row].expand(tokens - firsts[row], -1) for row in rows]
-            options = options | {"mask": gaps}
-        qs, ks, vs = ([array[row, firsts[row] :] for row in rows] for array in (q, k, v))
+            full = [None if masks[row] is None else masks[row].expand(tokens - pad_counts[row], -1) for row in rows]
+            options = options | {"mask": full}
+        qs, ks, vs = ([array[row, pad_counts[row] :] for row in rows] for array in (q, k, v))
         results = self.store.decode([self.sequences[row] for row in rows], qs, ks, vs, layer, **options)
         out = q.new_zeros((*q.shape[:3], v.shape[3]))
         for row, result in zip(rows, results, strict=True):
-            out[row, firsts[row] :] = result
+            out[row, pad_counts[row] :] = result
         return out
 
     def crop(self, tokens_to_remove: Any) -> None:
@@ -163,6 +170,7 @@ class ShardedCache(LengthCache):
 
     def reset(self) -> None:
         self.truncate(0)
+        self.model_identity = None
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self.select_rows(beam_idx.tolist())

@@ -6,7 +6,7 @@ import torch
 
 from ..errors import InvalidRequest
 from . import attention
-from .length_cache import LengthCache
+from .tensorless_cache import FixedLengthCache
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -26,7 +26,7 @@ def dry_run(model: Any, tokens: Any, positions: Any, length: int) -> list[Attent
         calls.append(AttentionCall(layer, q, k, v))
         return q.new_zeros((*q.shape[:3], v.shape[3]))
 
-    cache = LengthCache(model.config.get_text_config(decoder=True).num_hidden_layers, length)
+    cache = FixedLengthCache(model.config.get_text_config(decoder=True).num_hidden_layers, length)
     inputs = {"input_ids": tokens, "position_ids": positions, attention.cache_keyword(model): cache}
     with torch.no_grad():
         attention.run_with(model, record, lambda: model(**inputs, use_cache=True))

@@ -13,8 +13,8 @@ from . import attention, forward
 from .cache import ShardedCache
 from .cleanup import with_cleanup
 from .compatibility import dry_run
-from .length_cache import LengthCache
 from .norms import with_fused_norms
+from .tensorless_cache import FixedLengthCache
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class GraphStep(EagerStep):
     def __init__(self, cache: ShardedCache, stream: Any) -> None:
         super().__init__(cache)
         self._token, self._position = torch.zeros((2, 1, 1), dtype=torch.long, device=cache.model.device)
-        self._graph, stand_in = torch.cuda.CUDAGraph(), LengthCache(len(cache.layers), cache.length)
+        self._graph, stand_in = torch.cuda.CUDAGraph(), FixedLengthCache(len(cache.layers), cache.length)
         attend = functools.partial(cache.attend, [0], [None])
         model, inputs = cache.model, {"input_ids": self._token, "position_ids": self._position}
 
@@ -63,7 +63,7 @@ class GraphStep(EagerStep):
         self._token.fill_(token)
         self._position.fill_(self.cache.length)
         self._graph.replay()
-        self.cache.set_tokens(np.append(self.cache.tokens, np.array([[token]], np.int32), axis=1))
+        self.cache.tokens = np.append(self.cache.tokens, np.array([[token]], np.int32), axis=1)
         return self._logits
 
 

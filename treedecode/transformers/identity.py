@@ -17,8 +17,9 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def identify(model: Any) -> dict[str, Any]:
     weights = Fingerprint()
-    for name, tensor in _in_memory(model, model.state_dict().items()):
-        weights.add(name, tensor)
+    for name, value in _in_memory(model, model.state_dict().items()):
+        for part_name, tensor in _plain_tensors(name, value):
+            weights.add(part_name, tensor)
     settings = {
         name: _digest(value)
         for name, value in model.config.get_text_config(decoder=True).to_dict().items()
@@ -74,8 +75,22 @@ def _in_memory(model: Any, named_tensors: Iterable[tuple[str, Any]]) -> Iterator
             path, _, attribute = name.rpartition(".")
             with align_module_device(owner := model.get_submodule(path)):
                 tensor = getattr(owner, attribute).detach()
-        if torch.is_tensor(tensor):
-            yield name, tensor
+        yield name, tensor
+
+
+def _plain_tensors(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Takes quantized and sparse weights apart into ordinary tensors, whose memory holds their values."""
+    if isinstance(value, tuple | list):
+        for index, part in enumerate(value):
+            yield from _plain_tensors(f"{name}.{index}", part)
+    elif hasattr(value, "__tensor_flatten__"):  # The tensor classes of torchao and quanto wrap other tensors.
+        for attribute in value.__tensor_flatten__()[0]:
+            yield from _plain_tensors(f"{name}.{attribute}", getattr(value, attribute))
+    elif torch.is_tensor(value):
+        tensor = value.dequantize() if value.is_quantized else value.to_dense()
+        if tensor.numel() and not tensor.data_ptr():
+            raise InvalidRequest(f"cannot read the weight {name}, a {type(value).__name__}, to identify the model")
+        yield name, tensor
 
 
 def _format_1_checksum(model: Any) -> str:

@@ -12,7 +12,7 @@ from ..engine.resources import free_host_memory
 from . import attention
 from .cache import ShardedCache
 from .forward import last_logits
-from .length_cache import LengthCache
+from .tensorless_cache import FixedLengthCache
 
 STOCK_CHUNK_TOKENS, READ_TOKENS, SAMPLED_LAYERS = 128, 1 << 14, 4
 
@@ -57,7 +57,7 @@ def attention_error(cache: ShardedCache) -> tuple[float, float]:
         return out[None].to(q.dtype)
 
     token = torch.tensor(cache.tokens[:, -1:], dtype=torch.long, device=model.device)
-    stand_in = LengthCache(seq.layers, cache.length - 1)
+    stand_in = FixedLengthCache(seq.layers, cache.length - 1)
     attention.run_with(model, attend, lambda: last_logits(model, stand_in, input_ids=token))
     return float(np.max(errors)), reference.ERROR_BOUNDS[seq.dtype]
 

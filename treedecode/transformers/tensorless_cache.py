@@ -1,4 +1,4 @@
-"""A transformers `Cache` that holds no tensors, only a length."""
+"""Kinds of transformers `Cache` that hold no tensors. Our attention function stores the keys and values."""
 
 from typing import Any
 
@@ -7,21 +7,28 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 from . import attention
 
 
-class LengthCache(Cache):
-    def __init__(self, layers: int, length: int = 0) -> None:
+class TensorlessCache(Cache):
+    def __init__(self, layers: int) -> None:
         super().__init__(layers=[_Layer() for _ in range(layers)])
-        self.length = length  # It counts padding too. During a call it is the length before that call.
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *_: Any, **__: Any) -> tuple[Any, Any]:
         """This stores nothing, because attention stores the keys in the same step that reads them."""
         attention.begin_layer(layer_idx)
         return key_states, value_states
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.length
-
     def get_mask_sizes(self, query_length: int, layer_idx: int | None = None) -> tuple[int, int]:
-        return self.length + query_length, 0
+        return self.get_seq_length() + query_length, 0
+
+
+class FixedLengthCache(TensorlessCache):
+    """Makes the model act as if so many tokens were cached, in calls that must not change a real cache's record."""
+
+    def __init__(self, layers: int, length: int = 0) -> None:
+        super().__init__(layers)
+        self._length = length
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._length
 
 
 class _Layer(CacheLayerMixin):

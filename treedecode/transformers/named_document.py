@@ -15,7 +15,7 @@ from ..errors import InvalidRequest, NotFound
 from . import attention, identity
 from .cache import ShardedCache, common_prefix
 from .forward import last_logits
-from .length_cache import LengthCache
+from .tensorless_cache import FixedLengthCache
 
 KEY, FORMAT = "treedecode.document", 2
 # Metadata must be small, so it lists only the last tokens, and has the hashes of some prefixes for the earlier ones.
@@ -60,7 +60,9 @@ class NamedDocument:
         entry, dtype = stored.metadata.get(KEY), self._cache.sequences[0].dtype
         if not isinstance(entry, dict) or entry.get("format") not in (1, FORMAT):
             return "is no document that this version can read"
-        if difference := identity.difference(entry["model"], self._cache.model, self._cache.model_identity):
+        model = self._cache.model
+        current = self._cache.model_identity or identity.identify(model)
+        if difference := identity.difference(entry["model"], model, current):
             return f"was made by a different model ({entry['model']['source']!r}), with {difference}"
         return None if stored.dtype == dtype else f"has cache dtype {stored.dtype}, not {dtype}"
 
@@ -95,7 +97,7 @@ class NamedDocument:
 
         try:
             ids = torch.tensor(tokens[None, :count], dtype=torch.long, device=model.device)
-            attention.run_with(model, compare, lambda: last_logits(model, LengthCache(fork.layers), input_ids=ids))
+            attention.run_with(model, compare, lambda: last_logits(model, FixedLengthCache(fork.layers), input_ids=ids))
         finally:
             start.free()
         # Another device or chunk size rounds differently, and TF32 does so even in float32.
