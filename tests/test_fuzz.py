@@ -20,10 +20,10 @@ from wire import GEOMETRY, padded
 
 import treedecode
 from treedecode.api.geometry import Geometry
-from treedecode.service import protocol
-from treedecode.service.dispatcher import Dispatcher
-from treedecode.service.operations import OPERATIONS
-from treedecode.service.session import Session
+from treedecode.service.protocol import frames
+from treedecode.service.protocol.operations import OPERATIONS
+from treedecode.service.server.dispatcher import Dispatcher
+from treedecode.service.server.session import Session
 from treedecode.snapshot import manifest
 
 INPUTS = int(os.environ.get("TREEDECODE_TEST_FUZZ_INPUTS", 1000))
@@ -130,15 +130,15 @@ class InProcessService:
     def ask(self, data):
         """Returns the name of the error, or None if the request was served."""
         try:
-            if len(data) < protocol.PREFIX.size or protocol.frame_size(data, protocol.REQUEST) != len(data):
+            if len(data) < frames.PREFIX.size or frames.frame_size(data, frames.REQUEST) != len(data):
                 return "ProtocolError"
-            self.dispatcher.serve([(self.session, protocol.decode(memoryview(bytearray(data))))])
-        except protocol.ProtocolError:
+            self.dispatcher.serve([(self.session, frames.decode(memoryview(bytearray(data))))])
+        except frames.ProtocolError:
             return "ProtocolError"
         while self.dispatcher.has_work:
             self.dispatcher.serve([])
         (reply,) = self.replies
-        protocol.encode(self.replies.pop())
+        frames.encode(self.replies.pop())
         return reply.header.get("error")
 
 

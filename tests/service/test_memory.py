@@ -14,8 +14,8 @@ from support import service
 from wire import GEOMETRY, Wire, frame
 
 import treedecode
-from treedecode.service.budget import BUDGET_BYTES
-from treedecode.service.server import STALLED_BUDGET_SECONDS
+from treedecode.service.server.budget import BUDGET_BYTES
+from treedecode.service.server.loop import STALLED_BUDGET_SECONDS
 
 TOKENS = np.ones((1 << 20, 1, 1), np.float32)  # As keys and values, they fill a frame of 8 MiB.
 CLIENTS = 5 * BUDGET_BYTES // (4 * TOKENS.nbytes)  # Their frames take two and a half budgets.

@@ -18,8 +18,8 @@ import treedecode
 from treedecode import reference
 from treedecode.engine import catalog
 from treedecode.kernels.abi import BLOCK_BYTES, PAGE_TOKENS
-from treedecode.service import server
-from treedecode.service.connection import Connection
+from treedecode.service.server import loop
+from treedecode.service.server.connection import Connection
 
 
 def assert_served(client, rng):
@@ -175,9 +175,9 @@ def test_the_number_of_sequences_is_limited(rng):
 def test_connections_are_limited_and_strangers_crowd_out_nobody(endpoint, rng):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with contextlib.ExitStack() as stack:
-        strangers = [stack.enter_context(Wire(endpoint)) for _ in range(server.MAX_UNAUTHENTICATED + 1)]
+        strangers = [stack.enter_context(Wire(endpoint)) for _ in range(loop.MAX_UNAUTHENTICATED + 1)]
         assert "hello" in strangers[0].reply()["message"]
-        clients = [stack.enter_context(treedecode.connect(endpoint)) for _ in range(server.MAX_CLIENTS)]
+        clients = [stack.enter_context(treedecode.connect(endpoint)) for _ in range(loop.MAX_CLIENTS)]
         with refused(treedecode.Unavailable, naming="which is its limit"):
             treedecode.connect(endpoint)
         assert_served(clients[-1], rng)

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, eventually, used_bytes
 from wire import TOKEN, Wire, frame, padded
 
-from treedecode.service.operations import OPERATIONS
+from treedecode.service.protocol.operations import OPERATIONS
 
 
 def test_the_docs_list_every_operation_with_its_fields():

@@ -7,7 +7,7 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ..service.metrics import PHASES
+from ..service.server.metrics import PHASES
 from ..service.spawn import spawn
 from .cases import Case
 from .results import OURS, Row

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..errors import SnapshotError
-from ..service.client import open_channel, stop_service
+from ..service.client.discovery import open_channel, stop_service
 from ..sizes import format_size
 from . import flags
 from .output import out, print_table, print_topology

@@ -1,1 +1,1 @@
-"""The engine behind a socket. Bytes and sockets end here."""
+"""The engine behind a socket. `job` runs it on every rank, and `spawn` starts such a job on this machine."""

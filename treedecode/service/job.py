@@ -13,15 +13,16 @@ from ..combine.world import load_mpi, world
 from ..engine.startup import start
 from ..errors import Error, Unavailable
 from ..settings import ServiceSettings
-from . import commands
-from .endpoint import Endpoint, clear_stale
-from .leader import Leader
-from .session import Request
+from .client.discovery import clear_stale
+from .protocol.endpoint import Endpoint
+from .server import handlers
+from .server.leader import Leader
+from .server.session import Request
 
 if TYPE_CHECKING:
     from ..engine.core import Core
-    from .relay import Relay
-    from .watchdog import Watchdog
+    from .ranks.relay import Relay
+    from .ranks.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 LEAST_WAIT_SECONDS = 600
@@ -61,7 +62,7 @@ class Job:
             raise leader.failure
 
     def _watchdog(self, timeout: float) -> "Watchdog | None":
-        from .watchdog import Watchdog  # It imports mpi4py.MPI, which must happen after `world`.
+        from .ranks.watchdog import Watchdog  # It imports mpi4py.MPI, which must happen after `world`.
 
         if self._comm.size == 1:
             return None
@@ -71,7 +72,7 @@ class Job:
         return Watchdog(self._comm, timeout, self._fail)
 
     def _start(self, settings: ServiceSettings, owner_pid: int | None) -> tuple["Core", "Relay | None", Leader | None]:
-        from .relay import Relay
+        from .ranks.relay import Relay
 
         leads = self._comm.rank == 0
         core = start(self._comm, dataclasses.replace(settings, restore=False))
@@ -111,7 +112,7 @@ def _follow(core: "Core", relay: "Relay | None") -> None:
     while (frame := relay.receive()).header["op"] != "stop":
         try:
             frame.memo = frame.memo or Request(frame)
-            commands.execute(core, frame.memo)
+            handlers.execute(core, frame.memo)
         except Unavailable:
             raise
         except Error:

@@ -15,8 +15,8 @@ from .. import checks
 from ..errors import Error, SnapshotError, Unavailable
 from ..settings import ServiceSettings
 from . import launcher
-from .client import Client, open_channel, stop_service
-from .endpoint import clear_stale
+from .client import Client
+from .client.discovery import clear_stale, open_channel, stop_service
 
 log = logging.getLogger(__name__)
 START_SECONDS = 300

@@ -3,26 +3,21 @@
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..api.driver import Handle, Work
-from ..api.options import DEFAULTS, Options
-from ..api.rounding import host_queries, host_tokens
-from ..api.store import Store
-from ..api.tensors import Tensor, from_host
-from ..errors import InvalidRequest, Unauthorized, Unavailable
-from ..settings import default_endpoint
+from ...api.driver import Handle, Work
+from ...api.options import DEFAULTS, Options
+from ...api.rounding import host_queries, host_tokens
+from ...api.store import Store
+from ...api.tensors import Tensor, from_host
+from ..protocol.frames import Frame
+from ..protocol.operations import OPERATIONS, Operation
+from ..protocol.options import encode_options
 from .channel import Channel
-from .endpoint import Endpoint
-from .operations import OPERATIONS, Operation
-from .protocol import Frame
-from .wire_options import encode_options
+from .discovery import open_channel
 
 
 def connect(
@@ -35,43 +30,6 @@ def connect(
     at work says so, however long that takes.
     """
     return Client(open_channel(endpoint, token, timeout))
-
-
-def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, timeout: float) -> Channel:
-    timeout = checks.seconds("timeout", timeout)
-    endpoint = default_endpoint() if endpoint is None else endpoint
-    if not isinstance(endpoint, str | os.PathLike):
-        raise InvalidRequest(f"endpoint must be a path or 'host:port', not {checks.shown(endpoint)}")
-    if token is not None and not (isinstance(token, str) and len(token) <= checks.MAX_NAME_LENGTH):
-        raise InvalidRequest("token must be the string from the service's endpoint file")
-    address = re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", endpoint) if isinstance(endpoint, str) else None
-    if address and not os.path.exists(endpoint):
-        token = os.environ.get("TREEDECODE_TOKEN") if token is None else token
-        if not token:
-            raise Unauthorized(
-                f"{endpoint} needs the token from its endpoint file: pass token= or set TREEDECODE_TOKEN"
-            )
-        return Channel(address[1], checks.integer("port", int(address[2]), 1, 65535), token, timeout)
-    found = Endpoint.read(Path(endpoint))
-    if found.out_of_reach:
-        raise Unavailable(
-            f"the service of {endpoint} listens only on the loopback of another node, {found.node}: run the client "
-            "there, reach it through an SSH tunnel, or start it with --host"
-        )
-    try:
-        return Channel(found.host, found.port, found.token if token is None else token, timeout)
-    except Unavailable as error:
-        if isinstance(error.__cause__, ConnectionRefusedError):
-            raise Unavailable(f"the endpoint file {endpoint} is stale: its service has ended. Start another") from error
-        raise
-
-
-def stop_service(endpoint: str | os.PathLike[str] | None, timeout: float, checkpoint: bool = True) -> None:
-    """Returns once the service has withdrawn its endpoint file and closed its connections."""
-    with contextlib.closing(open_channel(endpoint, None, timeout)) as channel:
-        channel.call("stop", checkpoint=checkpoint)
-        with contextlib.suppress(Unavailable):
-            channel.call("names")  # The only answer is the error with which the service closes its connections.
 
 
 class Client(Store):

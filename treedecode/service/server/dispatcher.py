@@ -3,20 +3,20 @@
 import time
 from typing import TYPE_CHECKING, Any
 
-from ..engine.catalog import freed
-from ..errors import CacheFull, Error, InvalidRequest, SnapshotError, Unavailable
-from ..kernels.abi import CHUNK_BYTES, STEP_SEQUENCES
-from . import commands
+from ...engine.catalog import freed
+from ...errors import CacheFull, Error, InvalidRequest, SnapshotError, Unavailable
+from ...kernels.abi import CHUNK_BYTES, STEP_SEQUENCES
+from ..protocol.frames import SMALL_BYTES, Frame, error_frame
+from . import handlers
 from .budget import Budget
-from .protocol import SMALL_BYTES, Frame, error_frame
+from .fairness import Fairness
 from .session import Request, Session, Step, Upload, server_request
 from .transfers import Transfers
-from .turns import Fairness
 
 if TYPE_CHECKING:
-    from ..engine.core import Core
+    from ...engine.core import Core
+    from ..ranks.relay import Relay
     from .metrics import Metrics
-    from .relay import Relay
 
 Batch = list[tuple[Request, Step]]
 
@@ -81,7 +81,7 @@ class Dispatcher:
             self._waiting.append(request)
             return
         if request.name in ("attend", "decode"):
-            step = request.step or commands.parse_step(self._core, request)
+            step = request.step or handlers.parse_step(self._core, request)
             # A step that uses `later` is valid only while the upload lasts, so it is checked every time.
             request.step = step if all(work.later is None for work in step.works) else None
         if not self.reply_budget.acquire(
@@ -154,7 +154,7 @@ class Dispatcher:
     def run_on_all_ranks(self, request: Request) -> Any:
         if request.traits.collective:
             self.broadcast(request)
-        return commands.execute(self._core, request)
+        return handlers.execute(self._core, request)
 
     def _run(self, request: Request, session: Session) -> Any:
         """Runs a request that is not a step, and keeps track of what the session holds."""

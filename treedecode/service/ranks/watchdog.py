@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from ..combine.topology import wait
+from ...combine.topology import wait
 
 START_SECONDS = 60  # While a rank loads libraries, its thread may not get to run.
 BEAT, FAREWELL = b"\0", b"\1"

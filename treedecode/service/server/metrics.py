@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import prometheus_client as prometheus
 
-from ..errors import Unavailable
+from ...errors import Unavailable
 
 if TYPE_CHECKING:
-    from ..combine.host import HostTree
+    from ...combine.host import HostTree
 
 PHASES = ("queue", "relay", "attend", "combine", "reply")
 BUCKETS = [factor * 10.0**power for power in range(-5, 2) for factor in (1, 2.5, 5)]

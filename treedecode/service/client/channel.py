@@ -8,10 +8,10 @@ import struct
 import time
 from typing import Any
 
-from ..errors import BY_NAME, Error, Unavailable
-from . import protocol
-from .operations import OPERATIONS
-from .protocol import Frame
+from ...errors import BY_NAME, Error, Unavailable
+from ..protocol import frames, sockets
+from ..protocol.frames import Frame
+from ..protocol.operations import OPERATIONS
 
 SPIN_SECONDS = 5e-4  # Waking a sleeping process can take as long as a short step.
 RESET_ON_CLOSE = struct.pack("2i", 1, 0)
@@ -24,14 +24,14 @@ class Channel:
             self._socket = socket.create_connection((host, port), timeout)
         except (OSError, UnicodeError) as error:
             raise Unavailable(f"no service answers at {self._where} ({error}): is it running?") from error
-        protocol.tune(self._socket)
-        self._reader = protocol.FrameReader(self._socket, protocol.REPLY)
+        sockets.tune(self._socket)
+        self._reader = sockets.FrameReader(self._socket, frames.REPLY)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         self._spin, self._pid = False, os.getpid()
         self._why_closed: str | None = None
         try:
-            self.request(Frame({"op": "hello", "version": protocol.VERSION, "token": token}, []))
+            self.request(Frame({"op": "hello", "version": frames.VERSION, "token": token}, []))
         except Error:
             self.close()
             raise
@@ -45,7 +45,7 @@ class Channel:
             raise Unavailable(self._why_closed)
         if os.getpid() != self._pid:
             raise Unavailable("this client belongs to the process that was forked: connect again in this one")
-        parts = protocol.encode(frame)
+        parts = frames.encode(frame)
         try:
             reply = self._exchange(parts)
         except BaseException as error:
@@ -54,20 +54,20 @@ class Channel:
             with contextlib.suppress(OSError):
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             self.close(f"the connection to {self._where} was lost ({str(error) or repr(error)}): connect again")
-            if isinstance(error, OSError | EOFError | protocol.ProtocolError):
+            if isinstance(error, OSError | EOFError | frames.ProtocolError):
                 raise Unavailable(self._why_closed) from error
             raise
         if "error" in reply.header:
             raise BY_NAME.get(reply.header["error"], Error)(reply.header.get("message"))
         return reply
 
-    def _exchange(self, parts: list[protocol.Part]) -> Frame:
-        protocol.send_some(self._socket, parts)
+    def _exchange(self, parts: list[frames.Part]) -> Frame:
+        sockets.send_some(self._socket, parts)
         start = time.monotonic()
         while True:
             if parts or not self._spun_until_readable(start):
                 self._sleep_until_ready(select.POLLIN | select.POLLOUT if parts else select.POLLIN)
-                protocol.send_some(self._socket, parts)
+                sockets.send_some(self._socket, parts)
             for frame in self._reader.receive():
                 if "working" not in frame.header:
                     self._spin = time.monotonic() - start < SPIN_SECONDS

@@ -7,18 +7,14 @@ import os
 import socket
 import subprocess
 import tempfile
-import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import checks
-from ..errors import Error, InvalidRequest, Unavailable
-from .channel import Channel
+from ... import checks
+from ...errors import Error, InvalidRequest, Unavailable
 
 TOUCH_SECONDS = 10  # A service touches its file this often, so that other nodes can tell that it is alive.
-STALE_SECONDS = 60
-PROBE_SECONDS = 2
 # This script reads the file's content, waits until the service's exit closes the pipe, and removes the unchanged file.
 JANITOR = 'IFS= read -r ours; read -r nothing; [ "$(cat "$1")" = "$ours" ] && rm -f "$1"'
 _janitors: list[subprocess.Popen[bytes]] = []
@@ -55,7 +51,6 @@ class Endpoint:
         return loopback and self.node != socket.gethostname()
 
     def publish(self, path: Path) -> None:
-        clear_stale(path)
         content = json.dumps(asdict(self))
         _remove_after_exit(path, content)
         try:
@@ -79,27 +74,3 @@ def _remove_after_exit(path: Path, content: str) -> None:
     _janitors.append(janitor := subprocess.Popen(command, bufsize=0, start_new_session=True, **streams))
     assert janitor.stdin
     janitor.stdin.write(f"{content}\n".encode())
-
-
-def clear_stale(path: Path) -> None:
-    """Removes a dead service's endpoint file, and refuses to touch any other file."""
-    if not path.exists():
-        return
-    if path.stat().st_size and _lives(Endpoint.read(path), path):
-        raise Unavailable(
-            f"{path} belongs to a running service: end it with `treedecode stop`, or choose another --endpoint-file"
-        )
-    try:
-        path.unlink()
-    except OSError as error:
-        raise Unavailable(f"cannot replace the endpoint file {path} ({error.strerror}): choose another") from error
-
-
-def _lives(endpoint: Endpoint, path: Path) -> bool:
-    if endpoint.node != socket.gethostname():
-        return time.time() - path.stat().st_mtime < STALE_SECONDS
-    try:
-        Channel(endpoint.host, endpoint.port, endpoint.token, PROBE_SECONDS).close()
-    except Error as error:
-        return isinstance(error.__cause__, TimeoutError)  # A service that does not answer is busy, not gone.
-    return True

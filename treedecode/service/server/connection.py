@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..errors import Error, InvalidRequest
-from . import protocol
+from ...errors import Error, InvalidRequest
+from ..protocol import frames, sockets
+from ..protocol.frames import Frame, ProtocolError, error_frame
 from .budget import Budget
-from .protocol import Frame, ProtocolError, error_frame
 from .session import Session
 
-WORKING = protocol.encode(Frame({"working": True}, []))
+WORKING = frames.encode(Frame({"working": True}, []))
 
 
 class Connection:
@@ -23,15 +23,15 @@ class Connection:
         self,
         accepted: socket.socket,
         poller: select.epoll,
-        greet: Callable[["Connection", protocol.Header], None],
+        greet: Callable[["Connection", frames.Header], None],
         request_budget: Budget,
         reply_budget: Budget,
     ) -> None:
-        protocol.tune(accepted)
+        sockets.tune(accepted)
         self.socket, self._poller, self._greet = accepted, poller, greet
         self._request_budget, self._reply_budget = request_budget, reply_budget
-        self._reader = protocol.FrameReader(accepted, protocol.HELLO)
-        self._outbox: list[protocol.Part] = []
+        self._reader = sockets.FrameReader(accepted, frames.HELLO)
+        self._outbox: list[frames.Part] = []
         self._lock = threading.Lock()  # Heartbeats are sent from another thread.
         self._events = select.EPOLLIN
         self._owed_reply = self._reply_in_outbox = self.paused = self.greeted = self.closed = False
@@ -48,18 +48,18 @@ class Connection:
         """Reads what has arrived, and returns the request if that completes one."""
         self.last_active = time.monotonic()
         try:
-            frames = self._reader.receive()
-            if len(frames) + self._reader.in_mid_frame + (self._owed_reply or self._reply_in_outbox) > 1:
+            arrived = self._reader.receive()
+            if len(arrived) + self._reader.in_mid_frame + (self._owed_reply or self._reply_in_outbox) > 1:
                 raise ProtocolError("a request was sent before the reply to the last one had been read")
-            if not frames:
+            if not arrived:
                 self.ask_for_room()
             elif self.greeted:
                 self._owed_reply, self.session.asked_at = True, self.last_active
-                return frames[0]
+                return arrived[0]
             else:
-                self._greet(self, frames[0].header)
-                self.reply(Frame({"version": protocol.VERSION}, []))
-                self.greeted, self._reader.limits = True, protocol.REQUEST
+                self._greet(self, arrived[0].header)
+                self.reply(Frame({"version": frames.VERSION}, []))
+                self.greeted, self._reader.limits = True, frames.REQUEST
         except (OSError, EOFError):
             self.closed = True
         except (ProtocolError, Error) as error:
@@ -74,7 +74,7 @@ class Connection:
 
     def reply(self, frame: Frame) -> None:
         with self._lock:
-            self._outbox += protocol.encode(frame)
+            self._outbox += frames.encode(frame)
             self._owed_reply, self._reply_in_outbox = False, True
             self._flush()
         self._request_budget.release(self)
@@ -89,7 +89,7 @@ class Connection:
 
     def _flush(self) -> None:
         try:
-            if protocol.send_some(self.socket, self._outbox):
+            if sockets.send_some(self.socket, self._outbox):
                 self.last_active = time.monotonic()
         except OSError:
             self._outbox.clear()  # The socket now polls as failed, and the event loop will drop it.

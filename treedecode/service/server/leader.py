@@ -11,17 +11,17 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import Error, SnapshotError
-from ..settings import ServiceSettings
+from ...errors import Error, SnapshotError
+from ...settings import ServiceSettings
+from ..protocol.endpoint import TOUCH_SECONDS, Endpoint
 from .dispatcher import Dispatcher
-from .endpoint import TOUCH_SECONDS, Endpoint
-from .server import Server, listen
+from .loop import Server, listen
 from .session import server_request
 
 if TYPE_CHECKING:
-    from ..engine.core import Core
+    from ...engine.core import Core
+    from ..ranks.relay import Relay
     from .metrics import Metrics
-    from .relay import Relay
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import Generic, TypeVar
 
-from .protocol import REQUEST, SMALL_BYTES
+from ..protocol.frames import REQUEST, SMALL_BYTES
 
 BUDGET_BYTES = 128 << 20
 Owner = TypeVar("Owner")

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..api.driver import Work
-from ..api.options import Options
-from .operations import ALL_OPERATIONS, OPERATIONS, find_operation
-from .protocol import Frame
+from ...api.driver import Work
+from ...api.options import Options
+from ..protocol.frames import Frame
+from ..protocol.operations import ALL_OPERATIONS, OPERATIONS, find_operation
 
 
 class Upload(NamedTuple):

@@ -10,12 +10,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from .. import checks
-from ..errors import InvalidRequest, Unauthorized, Unavailable
+from ... import checks
+from ...errors import InvalidRequest, Unauthorized, Unavailable
+from ..protocol.frames import VERSION, Frame, Header
 from .budget import Budget
 from .connection import Connection
 from .dispatcher import Dispatcher
-from .protocol import VERSION, Frame, Header
 from .session import Session
 from .transfers import POLL_SECONDS
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..api.geometry import MAX_TOKENS
-from ..api.option_arrays import host_option
-from ..api.options import DEFAULTS, SCALARS, Options, parse_options
-from ..api.sight import Sight
-from ..api.tensors import HostTensor, Tensor
-from ..errors import InvalidRequest
+from ... import checks
+from ...api.geometry import MAX_TOKENS
+from ...api.option_arrays import host_option
+from ...api.options import DEFAULTS, SCALARS, Options, parse_options
+from ...api.sight import Sight
+from ...api.tensors import HostTensor, Tensor
+from ...errors import InvalidRequest
 
 BY_HEAD, BY_SEQUENCE = ("alibi", "sinks"), ("mask", "depths", "blocks")
 ARRAY_DTYPES = {

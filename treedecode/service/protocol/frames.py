@@ -1,7 +1,6 @@
 """Frames: a fixed prefix, a msgpack header, and raw array bytes. docs/protocol.md is the specification."""
 
 import math
-import socket
 import struct
 import threading
 from typing import Any, NamedTuple
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from ..errors import Error
-from ..kernels import abi
+from ...errors import Error
+from ...kernels import abi
 
 VERSION = 1
 MAGIC = b"TREE"
@@ -18,7 +17,7 @@ PREFIX = struct.Struct("<4sIQ")  # It holds the magic and the sizes of the heade
 ALIGNMENT = 16
 CACHED_FRAMES, CACHED_HEADER_BYTES = 256, 1 << 10  # That is enough for a frame per layer of any model.
 SMALL_BYTES = 1 << 16  # Below this size, copying is cheaper than another system call.
-KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # A dead host shows in 2 min.
+
 
 WIRE_DTYPES = {name: abi.NUMPY_DTYPES[name] for name in ("float32", "float16", "bfloat16")}
 WIRE_DTYPES |= {name: np.dtype(name) for name in ("bool", "int32")}
@@ -156,69 +155,3 @@ class FrameCache:
             if len(key) < PREFIX.size + CACHED_HEADER_BYTES:
                 self._frames[key] = frame, size
         return frame
-
-
-class FrameReader:
-    """Assembles frames from a non-blocking socket. A small frame's arrays last only until the next `receive`."""
-
-    def __init__(self, connection: socket.socket, limits: Limits) -> None:
-        self._socket, self.limits = connection, limits
-        self._inbox, self._held = memoryview(bytearray(SMALL_BYTES)), 0
-        self._cache = FrameCache(self._inbox)
-        self._buffer = self._inbox  # A frame that is larger than the inbox gets a buffer of its own.
-        self.unfinished_bytes = 0  # This is the size of the frame that has begun, before memory is taken for it.
-
-    @property
-    def in_mid_frame(self) -> bool:
-        return self._held > 0
-
-    def receive(self) -> list[Frame]:
-        """Reads once, and returns the frames that are then complete. Raises `EOFError` when the peer has closed."""
-        if self.unfinished_bytes > len(self._buffer):
-            self._buffer = np.empty(self.unfinished_bytes, np.uint8).data
-            self._buffer[: self._held] = self._inbox[: self._held]
-        buffer, frames = self._buffer, []
-        self._held += self._read_into(buffer[self._held : self.limits.frame_bytes])
-        if buffer is not self._inbox:
-            whole = decode(buffer) if self._held == len(buffer) else None
-        else:
-            whole = self._cache.frame(self.limits, self._held) if self._held >= PREFIX.size else None
-        if whole:
-            self._buffer, self._held, self.unfinished_bytes = self._inbox, 0, 0
-            return [whole]
-        while self._held >= PREFIX.size and (size := frame_size(buffer, self.limits)) <= self._held:
-            frames.append(decode(memoryview(bytearray(buffer[:size]))))
-            self._held -= size
-            buffer[: self._held] = buffer[size : size + self._held]
-        self.unfinished_bytes = size if self._held >= PREFIX.size else 0
-        return frames
-
-    def _read_into(self, buffer: memoryview) -> int:
-        try:
-            count = self._socket.recv_into(buffer)
-        except BlockingIOError:
-            return 0
-        if not count:
-            raise EOFError("the connection was closed")
-        return count
-
-
-def send_some(connection: socket.socket, parts: list[Part]) -> bool:
-    """Sends what a non-blocking socket takes, and removes that from `parts`. Returns whether it took anything."""
-    sent = 0
-    try:
-        while parts and (sent := connection.send(parts[0])) == len(parts[0]):
-            del parts[0]
-        if parts:
-            parts[0] = memoryview(parts[0])[sent:]
-    except BlockingIOError:
-        pass
-    return sent > 0
-
-
-def tune(connection: socket.socket) -> None:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in KEEPALIVE.items():
-        connection.setsockopt(socket.IPPROTO_TCP, option, value)
-    connection.setblocking(False)

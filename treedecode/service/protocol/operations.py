@@ -3,14 +3,14 @@
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, Protocol, get_args, get_origin, get_type_hints
 
-from .. import checks
-from ..api.driver import Driver, Handle
-from ..api.geometry import MAX_TOKENS, Geometry
-from ..api.metadata import checked_text
-from ..api.remote import Remote
-from ..api.tensors import HostTensor
-from ..errors import InvalidRequest
-from .protocol import Frame
+from ... import checks
+from ...api.driver import Driver, Handle
+from ...api.geometry import MAX_TOKENS, Geometry
+from ...api.metadata import checked_text
+from ...api.remote import Remote
+from ...api.tensors import HostTensor
+from ...errors import InvalidRequest
+from .frames import Frame
 
 MAX_NESTING = 8
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Error, Unavailable
-from .protocol import Frame, error_frame
+from ...errors import Error, Unavailable
+from ..protocol.frames import Frame, error_frame
 from .session import SERVER, Request, Session, server_request
 
 if TYPE_CHECKING:
-    from ..engine.core import Core
+    from ...engine.core import Core
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.002

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from ..combine.shared_memory import COUNTER_BYTES, share
-from ..combine.topology import Topology, timed_out, wait
-from ..kernels.cpu import library
-from ..tracing import traced
-from . import protocol
-from .protocol import Frame
+from ...combine.shared_memory import COUNTER_BYTES, share
+from ...combine.topology import Topology, timed_out, wait
+from ...kernels.cpu import library
+from ...tracing import traced
+from ..protocol import frames
+from ..protocol.frames import Frame
 
 LEADER_NAP_SECONDS = 0.01  # MPI has no wait that sleeps, so an idle node leader polls at this interval.
 
@@ -18,10 +18,10 @@ class Relay:
     def __init__(self, topology: Topology) -> None:
         self._topology, self._native = topology, library()
         counters_bytes = (2 + topology.node.size) * COUNTER_BYTES
-        self._memory = share(topology, counters_bytes + protocol.RELAYED.frame_bytes)
+        self._memory = share(topology, counters_bytes + frames.RELAYED.frame_bytes)
         self._buffer = self._memory[counters_bytes:]
         self._view = self._buffer.data
-        self._frames = protocol.FrameCache(self._view)
+        self._frames = frames.FrameCache(self._view)
         base = self._memory.ctypes.data
         self._never_failed, self._posted, *self._done = range(base, base + counters_bytes, COUNTER_BYTES)
         self._count = 0
@@ -32,7 +32,7 @@ class Relay:
         """Only rank 0 calls this."""
         self._await_readers()
         size = 0
-        for part in protocol.encode(frame):
+        for part in frames.encode(frame):
             self._view[size : size + len(part)] = part
             size += len(part)
         self._spread(self._topology.timeout)
@@ -46,7 +46,7 @@ class Relay:
             self._native.td_signal(self._done[self._topology.node.rank], self._count)
             self._count += 1
             self._native.td_await(self._posted, self._count, self._never_failed, math.inf)
-        frame = self._frames.frame(protocol.RELAYED)
+        frame = self._frames.frame(frames.RELAYED)
         assert frame
         return frame
 
@@ -57,9 +57,9 @@ class Relay:
 
     def _spread(self, patience: float) -> None:
         if self._leaders:
-            prefix: np.ndarray = self._buffer[: protocol.PREFIX.size]
+            prefix: np.ndarray = self._buffer[: frames.PREFIX.size]
             wait([self._leaders.Ibcast(prefix)], patience, LEADER_NAP_SECONDS)
-            rest = self._buffer[len(prefix) : protocol.frame_size(self._view, protocol.RELAYED)]
+            rest = self._buffer[len(prefix) : frames.frame_size(self._view, frames.RELAYED)]
             wait([self._leaders.Ibcast(rest)], self._topology.timeout)
         self._count += 1
         self._native.td_signal(self._posted, self._count)

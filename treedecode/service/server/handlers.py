@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..api.driver import Work, check_batch, check_options, fits_one_step, step_rows
-from ..api.geometry import Geometry
-from ..api.tensors import KERNEL_CODES, HostTensor
-from ..errors import InvalidRequest
-from ..kernels.abi import STEP_WEIGHTS
+from ...api.driver import Work, check_batch, check_options, fits_one_step, step_rows
+from ...api.geometry import Geometry
+from ...api.tensors import KERNEL_CODES, HostTensor
+from ...errors import InvalidRequest
+from ...kernels.abi import STEP_WEIGHTS
+from ..protocol.options import decode_options
 from .session import Request, Step
-from .wire_options import decode_options
 
 if TYPE_CHECKING:
-    from ..engine.core import Core
+    from ...engine.core import Core
 
 
 def execute(core: "Core", request: Request) -> Any:

@@ -1,0 +1,5 @@
+"""The client. It loads neither MPI, CuPy nor torch."""
+
+from .store import Client, connect
+
+__all__ = ["Client", "connect"]

@@ -1,0 +1,75 @@
+"""Reads and writes frames on a non-blocking socket."""
+
+import socket
+
+import numpy as np
+
+from .frames import PREFIX, SMALL_BYTES, Frame, FrameCache, Limits, Part, decode, frame_size
+
+KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # A dead host shows in 2 min.
+
+
+class FrameReader:
+    """Assembles frames from a non-blocking socket. A small frame's arrays last only until the next `receive`."""
+
+    def __init__(self, connection: socket.socket, limits: Limits) -> None:
+        self._socket, self.limits = connection, limits
+        self._inbox, self._held = memoryview(bytearray(SMALL_BYTES)), 0
+        self._cache = FrameCache(self._inbox)
+        self._buffer = self._inbox  # A frame that is larger than the inbox gets a buffer of its own.
+        self.unfinished_bytes = 0  # This is the size of the frame that has begun, before memory is taken for it.
+
+    @property
+    def in_mid_frame(self) -> bool:
+        return self._held > 0
+
+    def receive(self) -> list[Frame]:
+        """Reads once, and returns the frames that are then complete. Raises `EOFError` when the peer has closed."""
+        if self.unfinished_bytes > len(self._buffer):
+            self._buffer = np.empty(self.unfinished_bytes, np.uint8).data
+            self._buffer[: self._held] = self._inbox[: self._held]
+        buffer, frames = self._buffer, []
+        self._held += self._read_into(buffer[self._held : self.limits.frame_bytes])
+        if buffer is not self._inbox:
+            whole = decode(buffer) if self._held == len(buffer) else None
+        else:
+            whole = self._cache.frame(self.limits, self._held) if self._held >= PREFIX.size else None
+        if whole:
+            self._buffer, self._held, self.unfinished_bytes = self._inbox, 0, 0
+            return [whole]
+        while self._held >= PREFIX.size and (size := frame_size(buffer, self.limits)) <= self._held:
+            frames.append(decode(memoryview(bytearray(buffer[:size]))))
+            self._held -= size
+            buffer[: self._held] = buffer[size : size + self._held]
+        self.unfinished_bytes = size if self._held >= PREFIX.size else 0
+        return frames
+
+    def _read_into(self, buffer: memoryview) -> int:
+        try:
+            count = self._socket.recv_into(buffer)
+        except BlockingIOError:
+            return 0
+        if not count:
+            raise EOFError("the connection was closed")
+        return count
+
+
+def send_some(connection: socket.socket, parts: list[Part]) -> bool:
+    """Sends what a non-blocking socket takes, and removes that from `parts`. Returns whether it took anything."""
+    sent = 0
+    try:
+        while parts and (sent := connection.send(parts[0])) == len(parts[0]):
+            del parts[0]
+        if parts:
+            parts[0] = memoryview(parts[0])[sent:]
+    except BlockingIOError:
+        pass
+    return sent > 0
+
+
+def tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    connection.setblocking(False)

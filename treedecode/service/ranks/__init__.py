@@ -1,0 +1,1 @@
+"""What passes between the ranks of a service: requests and heartbeats."""

@@ -1,0 +1,1 @@
+"""Rank 0 talks to the clients and orders their requests. The other ranks share only `handlers`."""
