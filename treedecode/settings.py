@@ -15,17 +15,16 @@ from .kernels.abi import BLOCK_BYTES
 from .sizes import format_size, parse_size
 
 CPU_KERNELS = ("portable", "avx2", "avx512")
+DEFAULT_ENDPOINT_HELP = "$TREEDECODE_ENDPOINT, else treedecode-endpoint.json"
 SomeSettings = TypeVar("SomeSettings", bound="Settings")
 
 
 def flag(default: Any, parse: Callable[[str, Any], Any], help: str, shown_default: str = "", text: bool = False) -> Any:
     """`parse` takes the flag's name and value. With `text`, the command line hands it the string as it was typed."""
     metadata = {"parse": parse, "help": help, "shown_default": shown_default, "text": text}
-    return (
-        field(default_factory=default, metadata=metadata)
-        if callable(default)
-        else field(default=default, metadata=metadata)
-    )
+    if callable(default):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 def default_endpoint() -> str:
@@ -110,7 +109,7 @@ class ServiceSettings(Settings):
         lambda: checks.path("endpoint_file", default_endpoint()),
         checks.path,
         "Where clients find the address and the token.",
-        "$TREEDECODE_ENDPOINT, else treedecode-endpoint.json",
+        DEFAULT_ENDPOINT_HELP,
         text=True,
     )
     metrics_port: int | None = flag(None, _between(0, 65535), "Serve Prometheus metrics on this port of --host.")

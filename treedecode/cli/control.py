@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -29,7 +29,13 @@ def status(
     out.print(f"{stats['sequences']} sequence(s), {len(named)} of them named")
     if named:
         columns = ["name", "tokens", "layers", "kv_heads", "head_dim", "dtype"]
-        print_table([*columns, "size"], ([*map(entry.get, columns), format_size(entry["bytes"])] for entry in named))
+        rows = ([*(_cell(entry[column]) for column in columns), format_size(entry["bytes"])] for entry in named)
+        print_table([*columns, "size"], rows)
+
+
+def _cell(value: Any) -> Any:
+    """A size that differs between layers is shown as its distinct values, such as 8/2."""
+    return "/".join(map(str, dict.fromkeys(value))) if isinstance(value, list) else value
 
 
 def stop(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 from typer.core import TyperCommand
 
-from ..settings import ServiceSettings
+from ..settings import DEFAULT_ENDPOINT_HELP, ServiceSettings
 
 
 class StrictCommand(TyperCommand):
@@ -49,6 +49,6 @@ Endpoint = Annotated[
         "--endpoint",
         "--endpoint-file",
         help="An endpoint file, or host:port with the token in $TREEDECODE_TOKEN.",
-        show_default="$TREEDECODE_ENDPOINT, else treedecode-endpoint.json",
+        show_default=DEFAULT_ENDPOINT_HELP,
     ),
 ]

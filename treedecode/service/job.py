@@ -13,7 +13,7 @@ from ..combine.world import load_mpi, world
 from ..engine.startup import start
 from ..errors import Error, Unavailable
 from ..settings import ServiceSettings
-from .client.discovery import clear_stale
+from .client.discovery import remove_stale_endpoint
 from .protocol.endpoint import Endpoint
 from .server import handlers
 from .server.leader import Leader
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .ranks.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
-LEAST_WAIT_SECONDS = 600
+MIN_WAIT_SECONDS = 600
 
 
 def run(settings: ServiceSettings, owner_pid: int | None) -> None:
@@ -43,17 +43,18 @@ class Job:
         self._published: Endpoint | None = None
 
     def run(self, settings: ServiceSettings, owner_pid: int | None) -> None:
-        with self._ending_the_job():
+        with self._abort_on_error():
             watchdog = self._watchdog(settings.rank_timeout)
-        if watchdog:  # It finds the frozen ranks, so a rank that is merely slow can be given far longer.
-            settings = dataclasses.replace(settings, rank_timeout=max(10 * settings.rank_timeout, LEAST_WAIT_SECONDS))
+        if watchdog:  # It detects frozen ranks, so collectives can wait far longer for a rank that is merely slow.
+            timeout = max(10 * settings.rank_timeout, MIN_WAIT_SECONDS)
+            settings = dataclasses.replace(settings, rank_timeout=timeout)
         try:
-            with self._ending_the_job(spared=Error):
+            with self._abort_on_error(unless=Error):
                 core, relay, leader = self._start(settings, owner_pid)
             if watchdog:
                 watchdog.starting = False
-            with self._ending_the_job():
-                leader.serve() if leader else _follow(core, relay)
+            with self._abort_on_error():
+                leader.serve() if leader else _run_follower(core, relay)
                 core.shut_down()
         finally:
             if watchdog:
@@ -69,37 +70,37 @@ class Job:
         if load_mpi().Query_thread() < load_mpi().THREAD_MULTIPLE:
             log.warning("this MPI allows no second thread, so --rank-timeout also limits how far ranks may drift apart")
             return None
-        return Watchdog(self._comm, timeout, self._fail)
+        return Watchdog(self._comm, timeout, self._abort)
 
     def _start(self, settings: ServiceSettings, owner_pid: int | None) -> tuple["Core", "Relay | None", Leader | None]:
         from .ranks.relay import Relay
 
-        leads = self._comm.rank == 0
+        is_leader = self._comm.rank == 0
         core = start(self._comm, dataclasses.replace(settings, restore=False))
         together, core.backend.answers_everywhere = core.topology.together, False
         relay = Relay(core.topology) if self._comm.size > 1 else None
         # The checks that can fail quickly come before a long restore.
-        together(lambda: clear_stale(settings.endpoint_file) if leads else None)
-        leader = together(lambda: Leader(core, relay, settings, owner_pid) if leads else None)
+        together(lambda: remove_stale_endpoint(settings.endpoint_file) if is_leader else None)
+        leader = together(lambda: Leader(core, relay, settings, owner_pid) if is_leader else None)
         if settings.restore or settings.checkpoint_every:
             core.run_transfer(core.storage.claim_checkpoints(settings.restore))
         self._published = Endpoint(*core.topology.gather(leader and dataclasses.astuple(leader.endpoint))[0])
-        # The launcher signals every rank, and rank 0 stops the others in good order.
+        # The launcher signals every rank, but only rank 0 reacts. It then tells the others to stop.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, leader.on_signal if leader else signal.SIG_IGN)
         together(lambda: leader.endpoint.publish(settings.endpoint_file) if leader else None)
         return core, relay, leader
 
     @contextlib.contextmanager
-    def _ending_the_job(self, spared: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    def _abort_on_error(self, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         try:
             yield
-        except spared:
+        except unless:
             raise
         except BaseException as error:
-            self._fail(f"rank {self._comm.rank} failed, which ends the service: {error!r}", error)
+            self._abort(f"rank {self._comm.rank} failed, which ends the service: {error!r}", error)
 
-    def _fail(self, message: str, error: BaseException | None = None) -> None:
+    def _abort(self, message: str, error: BaseException | None = None) -> None:
         log.critical("%s", message, exc_info=error)
         if self._published:
             self._published.withdraw(self._endpoint_file)
@@ -107,12 +108,12 @@ class Job:
         self._comm.Abort(1)
 
 
-def _follow(core: "Core", relay: "Relay | None") -> None:
+def _run_follower(core: "Core", relay: "Relay | None") -> None:
     assert relay
     while (frame := relay.receive()).header["op"] != "stop":
         try:
-            frame.memo = frame.memo or Request(frame)
-            handlers.execute(core, frame.memo)
+            frame.request = frame.request or Request(frame)
+            handlers.execute(core, frame.request)
         except Unavailable:
             raise
         except Error:

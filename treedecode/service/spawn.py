@@ -16,7 +16,7 @@ from ..errors import Error, SnapshotError, Unavailable
 from ..settings import ServiceSettings
 from . import launcher
 from .client import Client
-from .client.discovery import clear_stale, open_channel, stop_service
+from .client.discovery import open_channel, remove_stale_endpoint, stop_service
 
 log = logging.getLogger(__name__)
 START_SECONDS = 300
@@ -31,7 +31,7 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
     """
     ranks = checks.integer("ranks", ranks, 1, 4096)
     parsed = vars(ServiceSettings.parse(flags))
-    service = Service(ranks, {name: parsed[name] for name, value in flags.items() if value is not None})
+    service = ServiceProcess(ranks, {name: parsed[name] for name, value in flags.items() if value is not None})
     try:
         service.wait_until_ready()
         return Client(open_channel(service.endpoint_file, None, TIMEOUT_SECONDS), service.stop)
@@ -40,13 +40,13 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
         raise
 
 
-class Service:
+class ServiceProcess:
     """The `mpirun` of a service. It is stopped by `stop`, or at the latest when this process ends."""
 
     def __init__(self, ranks: int, flags: dict[str, Any]) -> None:
         command = launcher.mpirun(ranks, "-m", "treedecode.serve", f"--owner-pid={os.getpid()}")
         if "endpoint_file" in flags:
-            clear_stale(Path(flags["endpoint_file"]))  # Otherwise it would be taken for the new service's.
+            remove_stale_endpoint(Path(flags["endpoint_file"]))  # Otherwise it would be taken for the new service's.
         directory = Path(tempfile.mkdtemp(prefix="treedecode-"))
         flags = {"endpoint_file": directory / "endpoint.json"} | flags
         self.endpoint_file, self._log = Path(flags["endpoint_file"]).absolute(), directory / "service.log"

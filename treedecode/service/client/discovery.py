@@ -33,7 +33,7 @@ def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, tim
             )
         return Channel(address[1], checks.integer("port", int(address[2]), 1, 65535), token, timeout)
     found = Endpoint.read(Path(endpoint))
-    if found.out_of_reach:
+    if found.is_unreachable:
         raise Unavailable(
             f"the service of {endpoint} listens only on the loopback of another node, {found.node}: run the client "
             "there, reach it through an SSH tunnel, or start it with --host"
@@ -54,11 +54,11 @@ def stop_service(endpoint: str | os.PathLike[str] | None, timeout: float, checkp
             channel.call("names")  # The only answer is the error with which the service closes its connections.
 
 
-def clear_stale(path: Path) -> None:
+def remove_stale_endpoint(path: Path) -> None:
     """Removes a dead service's endpoint file, and refuses to touch any other file."""
     if not path.exists():
         return
-    if path.stat().st_size and _lives(Endpoint.read(path), path):
+    if path.stat().st_size and _is_alive(Endpoint.read(path), path):
         raise Unavailable(
             f"{path} belongs to a running service: end it with `treedecode stop`, or choose another --endpoint-file"
         )
@@ -68,7 +68,7 @@ def clear_stale(path: Path) -> None:
         raise Unavailable(f"cannot replace the endpoint file {path} ({error.strerror}): choose another") from error
 
 
-def _lives(endpoint: Endpoint, path: Path) -> bool:
+def _is_alive(endpoint: Endpoint, path: Path) -> bool:
     if endpoint.node != socket.gethostname():
         return time.time() - path.stat().st_mtime < STALE_SECONDS
     try:

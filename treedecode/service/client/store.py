@@ -1,4 +1,4 @@
-"""The store at the other end of a socket. This module loads neither MPI, CuPy nor torch."""
+"""A `Store` whose operations run in a service."""
 
 import contextlib
 import functools
@@ -26,8 +26,8 @@ def connect(
     """Connects to a running service.
 
     `endpoint` is an endpoint file or "host:port"; by default $TREEDECODE_ENDPOINT, else treedecode-endpoint.json.
-    With "host:port" the token comes from `token` or $TREEDECODE_TOKEN. `timeout` is seconds of silence: a service
-    at work says so, however long that takes.
+    With "host:port" the token comes from `token` or $TREEDECODE_TOKEN. A call fails if the service is silent
+    for `timeout` seconds. A busy service sends heartbeats, so a long call does not time out.
     """
     return Client(open_channel(endpoint, token, timeout))
 
@@ -55,7 +55,7 @@ class RemoteDriver:
     def _forward(self, operation: Operation, /, *values: Any, **arguments: Any) -> Any:
         arguments.update(zip(operation.parameters, values, strict=False))
         if "k" in arguments:
-            arguments["k"], arguments["v"] = self._rounded(arguments["sequence"], arguments["k"], arguments["v"])
+            arguments["k"], arguments["v"] = self._round_tokens(arguments["sequence"], arguments["k"], arguments["v"])
         result = self._channel.call(operation.name, **arguments)
         if isinstance(result, Handle):
             self._dtypes[result.number] = result.geometry.dtype
@@ -67,7 +67,7 @@ class RemoteDriver:
             self._dtypes.pop(arguments["sequence"], None)
         return result
 
-    def _rounded(self, sequence: int, k: Tensor, v: Tensor) -> list[np.ndarray]:
+    def _round_tokens(self, sequence: int, k: Tensor, v: Tensor) -> list[np.ndarray]:
         dtype = self._dtypes.get(sequence, "float32")  # The service will refuse a sequence that has been freed.
         return [host_tokens("k", k, dtype), host_tokens("v", v, dtype)]
 
@@ -76,7 +76,7 @@ class RemoteDriver:
         for work in works:
             arrays.append(host_queries(work.q))
             if work.k and work.v:
-                arrays += self._rounded(work.sequence, work.k, work.v)
+                arrays += self._round_tokens(work.sequence, work.k, work.v)
             entries.append((work.layer, work.at, work.later))
         fields.update(op=op, sequences=[work.sequence for work in works], works=entries)
         if options is not DEFAULTS:

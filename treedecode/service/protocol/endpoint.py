@@ -16,8 +16,8 @@ from ...errors import Error, InvalidRequest, Unavailable
 
 TOUCH_SECONDS = 10  # A service touches its file this often, so that other nodes can tell that it is alive.
 # This script reads the file's content, waits until the service's exit closes the pipe, and removes the unchanged file.
-JANITOR = 'IFS= read -r ours; read -r nothing; [ "$(cat "$1")" = "$ours" ] && rm -f "$1"'
-_janitors: list[subprocess.Popen[bytes]] = []
+CLEANUP_SCRIPT = 'IFS= read -r ours; read -r nothing; [ "$(cat "$1")" = "$ours" ] && rm -f "$1"'
+_cleanup_processes: list[subprocess.Popen[bytes]] = []  # Holding them keeps their pipes open until the exit.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Endpoint:
             raise InvalidRequest(f"{path} is not an endpoint file: JSON with host, port, node and token") from error
 
     @property
-    def out_of_reach(self) -> bool:
+    def is_unreachable(self) -> bool:
         """Whether the service listens only on the loopback of another node."""
         try:
             loopback = ipaddress.ip_address(self.host).is_loopback
@@ -68,9 +68,9 @@ class Endpoint:
 
 
 def _remove_after_exit(path: Path, content: str) -> None:
-    """This also works after SIGKILL, which is how a launcher ends all ranks once one has died."""
-    command = ["/bin/sh", "-c", JANITOR, "treedecode-janitor", str(path)]
+    """A separate process removes the file. That also works after SIGKILL, which a launcher sends when a rank dies."""
+    command = ["/bin/sh", "-c", CLEANUP_SCRIPT, "treedecode-cleanup", str(path)]
     streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    _janitors.append(janitor := subprocess.Popen(command, bufsize=0, start_new_session=True, **streams))
-    assert janitor.stdin
-    janitor.stdin.write(f"{content}\n".encode())
+    _cleanup_processes.append(process := subprocess.Popen(command, bufsize=0, start_new_session=True, **streams))
+    assert process.stdin
+    process.stdin.write(f"{content}\n".encode())

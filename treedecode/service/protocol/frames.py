@@ -1,4 +1,4 @@
-"""Frames: a fixed prefix, a msgpack header, and raw array bytes. docs/protocol.md is the specification."""
+"""Frames: a fixed prefix, a msgpack header, and raw array bytes."""
 
 import math
 import struct
@@ -43,11 +43,11 @@ class ProtocolError(Exception):
 
 
 class Frame:
-    __slots__ = ("arrays", "header", "memo")
+    __slots__ = ("arrays", "header", "request")
 
     def __init__(self, header: Header, arrays: list[np.ndarray]) -> None:
         self.header, self.arrays = header, arrays
-        self.memo: Any = None  # The receiver keeps its parse here, for when a `FrameCache` returns the frame again.
+        self.request: Any = None  # The receiver keeps the checked request here, because frames are reused.
 
 
 def error_frame(error: Error) -> Frame:
@@ -94,7 +94,7 @@ def frame_size(prefix: Any, limits: Limits) -> int:
     return size
 
 
-def _unpacked(packed: memoryview) -> Any:
+def _unpack(packed: memoryview) -> Any:
     if len(packed) > CACHED_HEADER_BYTES:
         # Unpacking allocates what a list claims to hold, so a dry run first shows that the claims are true.
         dry_run = msgpack.Unpacker(max_buffer_size=len(packed))
@@ -113,7 +113,7 @@ def decode(buffer: memoryview) -> Frame:
     """`buffer` is one whole frame, and the arrays are views of it."""
     header_bytes = PREFIX.unpack_from(buffer)[1]
     try:
-        header = _unpacked(buffer[PREFIX.size : PREFIX.size + header_bytes])
+        header = _unpack(buffer[PREFIX.size : PREFIX.size + header_bytes])
         if type(header) is not dict or type(described := header.pop("arrays", [])) is not list:
             raise TypeError("it must be a map, and its arrays a list")
         offset, arrays = PREFIX.size + _aligned(header_bytes), []
@@ -134,24 +134,28 @@ def decode(buffer: memoryview) -> Frame:
 class FrameCache:
     """Decodes the frames that arrive, one after another, at the start of one buffer.
 
-    A decoding loop sends the same few headers over and over. For each, one `Frame` is made, whose arrays show
-    whatever the buffer holds now.
+    A decoding loop sends the same few headers over and over, so each header is decoded only once. Its `Frame` is
+    then reused, which works because the arrays are views of the buffer.
     """
 
     def __init__(self, buffer: memoryview) -> None:
-        self._buffer = buffer
+        self._buffer, self.header_bytes = buffer, 0
         self._frames: dict[bytes, tuple[Frame, int]] = {}
 
-    def frame(self, limits: Limits, held: int | None = None) -> Frame | None:
-        """If `held` is given, returns None unless the frame has exactly that many bytes."""
+    def frame(self, limits: Limits, received: int | None = None) -> Frame | None:
+        """If `received` is given, returns None unless the frame has exactly that many bytes."""
         key = self._buffer[: PREFIX.size + min(PREFIX.unpack_from(self._buffer)[1], CACHED_HEADER_BYTES)].tobytes()
         frame, size = self._frames.get(key) or (None, frame_size(self._buffer, limits))
-        if held is not None and held != size:
+        if received is not None and received != size:
             return None
         if frame is None:
             frame = decode(self._buffer[:size])
             if len(self._frames) == CACHED_FRAMES:
-                self._frames.clear()
+                self.clear()
             if len(key) < PREFIX.size + CACHED_HEADER_BYTES:
                 self._frames[key] = frame, size
+                self.header_bytes += len(key)
         return frame
+
+    def clear(self) -> None:
+        self._frames, self.header_bytes = {}, 0

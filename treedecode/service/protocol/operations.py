@@ -1,4 +1,4 @@
-"""The operations of the protocol, which follow from the methods of `Driver`, and the check of a request's fields."""
+"""The protocol's operations. Each is a method marked `Remote`, whose signature gives its fields and their types."""
 
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, Protocol, get_args, get_origin, get_type_hints
@@ -11,8 +11,6 @@ from ...api.remote import Remote
 from ...api.tensors import HostTensor
 from ...errors import InvalidRequest
 from .frames import Frame
-
-MAX_NESTING = 8
 
 
 class WorkEntry(NamedTuple):
@@ -78,10 +76,10 @@ class Operation:
         spare_arrays = len(frame.arrays) - self.traits.arrays * len(sequences)
         if spare_arrays < 0 or (spare_arrays and "options" not in frame.header):
             raise InvalidRequest(f"{self.name} takes {self.traits.arrays} arrays per sequence")
-        known = {name: HostTensor(array, array) for name, array in zip(("k", "v"), frame.arrays, strict=False)}
-        known |= {"sequences": sequences, "sequence": sequences and sequences[0]}
+        checked = {name: HostTensor(array, array) for name, array in zip(("k", "v"), frame.arrays, strict=False)}
+        checked |= {"sequences": sequences, "sequence": sequences and sequences[0]}
         return {
-            name: known[name] if name in known else _checked(name, hint, fields.get(name), len(sequences))
+            name: checked[name] if name in checked else _check_field(name, hint, fields.get(name), len(sequences))
             for name, hint in self.parameters.items()
         }
 
@@ -100,33 +98,28 @@ class Operation:
         return tuple(array.copy() for array in reply.arrays) or reply.header.get(self._reply_field)
 
 
-def _declared(*interfaces: Any) -> dict[str, Operation]:
+def _operations_of(*interfaces: Any) -> dict[str, Operation]:
     methods = [method for interface in interfaces for method in vars(interface).values()]
     return {method.__name__: Operation(method) for method in methods if hasattr(method, "remote")}
 
 
-OPERATIONS = _declared(Driver, ServiceOperations)
-ALL_OPERATIONS = OPERATIONS | _declared(RankOperations)
+OPERATIONS = _operations_of(Driver, ServiceOperations)
+ALL_OPERATIONS = OPERATIONS | _operations_of(RankOperations)
 
 
-def find_operation(frame: Frame, operations: dict[str, Operation]) -> Operation:
-    if checks.nests_deeper(frame.header, MAX_NESTING):
-        raise InvalidRequest(f"a request's header may nest at most {MAX_NESTING} deep")
-    return operations[checks.choice("op", frame.header.get("op"), operations)]
-
-
-def _checked(name: str, hint: Any, value: Any, sequences: int) -> Any:
+def _check_field(name: str, hint: Any, value: Any, sequences: int) -> Any:
     """Checks a field against its annotation. A list must have one entry for each sequence."""
     if isinstance(hint, UnionType):
-        return None if value is None else _checked(name, get_args(hint)[0], value, sequences)
+        return None if value is None else _check_field(name, get_args(hint)[0], value, sequences)
     if get_origin(hint) is list:
         if type(value) is not list or len(value) != sequences:
             raise InvalidRequest(f"{name} must be a list with one entry per sequence")
-        return [_checked(name, get_args(hint)[0], entry, sequences) for entry in value]
+        return [_check_field(name, get_args(hint)[0], entry, sequences) for entry in value]
     if hint is WorkEntry:
         if type(value) is not list or len(value) != len(WorkEntry._fields):
             raise InvalidRequest("each entry of works must be [layer, at, later]")
-        return WorkEntry(*map(_checked, WorkEntry._fields, WorkEntry.__annotations__.values(), value, [0] * 3))
+        hints = WorkEntry.__annotations__.items()
+        return WorkEntry(*(_check_field(*hint, entry, sequences) for hint, entry in zip(hints, value, strict=True)))
     if hint is int:
         return checks.integer(name, value, 1 if name == "top" else 0, MAX_TOKENS)
     if hint is bool:

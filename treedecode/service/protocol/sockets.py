@@ -14,34 +14,34 @@ class FrameReader:
 
     def __init__(self, connection: socket.socket, limits: Limits) -> None:
         self._socket, self.limits = connection, limits
-        self._inbox, self._held = memoryview(bytearray(SMALL_BYTES)), 0
-        self._cache = FrameCache(self._inbox)
+        self._inbox, self._received = memoryview(bytearray(SMALL_BYTES)), 0
+        self.cache = FrameCache(self._inbox)
         self._buffer = self._inbox  # A frame that is larger than the inbox gets a buffer of its own.
-        self.unfinished_bytes = 0  # This is the size of the frame that has begun, before memory is taken for it.
+        self.unfinished_bytes = 0  # The size of the frame that has begun is known before memory is taken for it.
 
     @property
     def in_mid_frame(self) -> bool:
-        return self._held > 0
+        return self._received > 0
 
     def receive(self) -> list[Frame]:
         """Reads once, and returns the frames that are then complete. Raises `EOFError` when the peer has closed."""
         if self.unfinished_bytes > len(self._buffer):
             self._buffer = np.empty(self.unfinished_bytes, np.uint8).data
-            self._buffer[: self._held] = self._inbox[: self._held]
+            self._buffer[: self._received] = self._inbox[: self._received]
         buffer, frames = self._buffer, []
-        self._held += self._read_into(buffer[self._held : self.limits.frame_bytes])
+        self._received += self._read_into(buffer[self._received : self.limits.frame_bytes])
         if buffer is not self._inbox:
-            whole = decode(buffer) if self._held == len(buffer) else None
+            whole = decode(buffer) if self._received == len(buffer) else None
         else:
-            whole = self._cache.frame(self.limits, self._held) if self._held >= PREFIX.size else None
+            whole = self.cache.frame(self.limits, self._received) if self._received >= PREFIX.size else None
         if whole:
-            self._buffer, self._held, self.unfinished_bytes = self._inbox, 0, 0
+            self._buffer, self._received, self.unfinished_bytes = self._inbox, 0, 0
             return [whole]
-        while self._held >= PREFIX.size and (size := frame_size(buffer, self.limits)) <= self._held:
+        while self._received >= PREFIX.size and (size := frame_size(buffer, self.limits)) <= self._received:
             frames.append(decode(memoryview(bytearray(buffer[:size]))))
-            self._held -= size
-            buffer[: self._held] = buffer[size : size + self._held]
-        self.unfinished_bytes = size if self._held >= PREFIX.size else 0
+            self._received -= size
+            buffer[: self._received] = buffer[size : size + self._received]
+        self.unfinished_bytes = size if self._received >= PREFIX.size else 0
         return frames
 
     def _read_into(self, buffer: memoryview) -> int:
@@ -67,7 +67,7 @@ def send_some(connection: socket.socket, parts: list[Part]) -> bool:
     return sent > 0
 
 
-def tune(connection: socket.socket) -> None:
+def configure(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in KEEPALIVE.items():

@@ -1,4 +1,4 @@
-"""Carries rank 0's requests, in order, to every other rank: over MPI to node leaders, then through shared memory."""
+"""Passes rank 0's requests on, in order: over MPI to the first rank of each node, then through shared memory."""
 
 import math
 
@@ -11,7 +11,7 @@ from ...tracing import traced
 from ..protocol import frames
 from ..protocol.frames import Frame
 
-LEADER_NAP_SECONDS = 0.01  # MPI has no wait that sleeps, so an idle node leader polls at this interval.
+IDLE_POLL_SECONDS = 0.01  # MPI has no wait that sleeps, so an idle node leader polls at this interval.
 
 
 class Relay:
@@ -35,13 +35,13 @@ class Relay:
         for part in frames.encode(frame):
             self._view[size : size + len(part)] = part
             size += len(part)
-        self._spread(self._topology.timeout)
+        self._broadcast(self._topology.timeout)
 
     def receive(self) -> Frame:
         """Sleeps until the next request. Its arrays stay valid until the following call."""
         if self._topology.node.rank == 0:
             self._await_readers()
-            self._spread(math.inf)
+            self._broadcast(math.inf)
         else:
             self._native.td_signal(self._done[self._topology.node.rank], self._count)
             self._count += 1
@@ -55,10 +55,10 @@ class Relay:
             if self._native.td_await(done, self._count, self._never_failed, self._topology.timeout):
                 raise timed_out(self._topology.timeout)
 
-    def _spread(self, patience: float) -> None:
+    def _broadcast(self, timeout: float) -> None:
         if self._leaders:
             prefix: np.ndarray = self._buffer[: frames.PREFIX.size]
-            wait([self._leaders.Ibcast(prefix)], patience, LEADER_NAP_SECONDS)
+            wait([self._leaders.Ibcast(prefix)], timeout, IDLE_POLL_SECONDS)
             rest = self._buffer[len(prefix) : frames.frame_size(self._view, frames.RELAYED)]
             wait([self._leaders.Ibcast(rest)], self._topology.timeout)
         self._count += 1

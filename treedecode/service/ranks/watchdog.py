@@ -9,7 +9,7 @@ from mpi4py import MPI
 from ...combine.topology import wait
 
 START_SECONDS = 60  # While a rank loads libraries, its thread may not get to run.
-BEAT, FAREWELL = b"\0", b"\1"
+HEARTBEAT, GOODBYE = b"\0", b"\1"
 
 
 class Watchdog(threading.Thread):
@@ -31,26 +31,26 @@ class Watchdog(threading.Thread):
             self._fail(f"a neighbouring rank cannot be reached: {error}")
 
     def _watch(self) -> None:
-        comm, heard = self._comm, bytearray(BEAT)
-        watched, watcher = ((comm.rank + step) % comm.size for step in (-1, 1))
-        receiving, sending = comm.Irecv(heard, watched), MPI.REQUEST_NULL
-        silence, said = 0.0, BEAT
-        while receiving or not (said == FAREWELL and sending.Test()):
-            if said != FAREWELL and sending.Test():
-                said = FAREWELL if self._closing.is_set() else BEAT
-                sending = comm.Isend(said, watcher)
-            # Silence is counted in naps, not by the clock, so that suspending the whole job is no failure.
+        comm, received = self._comm, bytearray(HEARTBEAT)
+        before, after = ((comm.rank + step) % comm.size for step in (-1, 1))
+        receiving, sending = comm.Irecv(received, before), MPI.REQUEST_NULL
+        silence, sent = 0.0, HEARTBEAT
+        while receiving or not (sent == GOODBYE and sending.Test()):
+            if sent != GOODBYE and sending.Test():
+                sent = GOODBYE if self._closing.is_set() else HEARTBEAT
+                sending = comm.Isend(sent, after)
+            # Silence is summed from the pauses, not read from the clock, so that the whole job can be suspended.
             if self._closing.is_set():
-                time.sleep(nap := 0.002)
+                time.sleep(pause := 0.002)
             else:
-                self._closing.wait(nap := self._interval)
-            silence += nap
+                self._closing.wait(pause := self._interval)
+            silence += pause
             while receiving and receiving.Test():
                 silence = 0
-                if heard != FAREWELL:
-                    receiving = comm.Irecv(heard, watched)
-            if silence > (limit := max(self._timeout, START_SECONDS if self.starting or said == FAREWELL else 0)):
-                self._fail(f"rank {watched} has been silent for {limit:g} s (--rank-timeout): it is frozen or cut off")
+                if received != GOODBYE:
+                    receiving = comm.Irecv(received, before)
+            if silence > (limit := max(self._timeout, START_SECONDS if self.starting or sent == GOODBYE else 0)):
+                self._fail(f"rank {before} has been silent for {limit:g} s (--rank-timeout): it is frozen or cut off")
 
     def close(self) -> None:
         self._closing.set()

@@ -8,16 +8,16 @@ BUDGET_BYTES = 128 << 20
 Owner = TypeVar("Owner")
 
 
-class Budget(Generic[Owner]):
-    """Gives room in the order in which it was asked for. Room is for a whole frame, so whoever has it can finish."""
+class MemoryBudget(Generic[Owner]):
+    """Grants memory first come, first served. A grant covers a whole frame, so its owner can always finish."""
 
     def __init__(self) -> None:
         self.holders: dict[Owner, int] = {}
         self.queue: dict[Owner, None] = {}
 
     def acquire(self, owner: Owner, size: int, urgent: bool = False) -> bool:
-        """Returns whether the owner has room. If not, it keeps its place in the queue and must ask again.
-        An urgent owner passes the queue, and may exceed the limit by one frame."""
+        """Returns whether the owner has the memory. If not, it keeps its place in the queue and must ask again.
+        An urgent owner skips the queue, and may exceed the limit by one frame."""
         if size <= SMALL_BYTES or owner in self.holders:
             return True
         self.queue.setdefault(owner)
@@ -31,6 +31,6 @@ class Budget(Generic[Owner]):
         self.holders.pop(owner, None)
         self.queue.pop(owner, None)
 
-    def waits_for(self, owner: Owner) -> bool:
-        """Whether the queue could move on if this owner were dropped."""
+    def is_held_up_by(self, owner: Owner) -> bool:
+        """Whether dropping this owner would help those who wait."""
         return bool(self.queue) and (owner in self.holders or owner in self.queue)

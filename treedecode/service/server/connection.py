@@ -10,31 +10,31 @@ from collections.abc import Callable
 from ...errors import Error, InvalidRequest
 from ..protocol import frames, sockets
 from ..protocol.frames import Frame, ProtocolError, error_frame
-from .budget import Budget
+from .budget import MemoryBudget
 from .session import Session
 
 WORKING = frames.encode(Frame({"working": True}, []))
 
 
 class Connection:
-    """It never blocks: what the socket does not take waits in the outbox. `greet` checks the hello, and may refuse."""
+    """It never blocks: what the socket does not take waits in the outbox. `authenticate` raises for a bad hello."""
 
     def __init__(
         self,
         accepted: socket.socket,
         poller: select.epoll,
-        greet: Callable[["Connection", frames.Header], None],
-        request_budget: Budget,
-        reply_budget: Budget,
+        authenticate: Callable[["Connection", frames.Header], None],
+        request_budget: MemoryBudget,
+        reply_budget: MemoryBudget,
     ) -> None:
-        sockets.tune(accepted)
-        self.socket, self._poller, self._greet = accepted, poller, greet
+        sockets.configure(accepted)
+        self.socket, self._poller, self._authenticate = accepted, poller, authenticate
         self._request_budget, self._reply_budget = request_budget, reply_budget
-        self._reader = sockets.FrameReader(accepted, frames.HELLO)
+        self.reader = sockets.FrameReader(accepted, frames.HELLO)
         self._outbox: list[frames.Part] = []
         self._lock = threading.Lock()  # Heartbeats are sent from another thread.
         self._events = select.EPOLLIN
-        self._owed_reply = self._reply_in_outbox = self.paused = self.greeted = self.closed = False
+        self._reply_pending = self._reply_in_outbox = self.paused = self.authenticated = self.closed = False
         self.session = Session(self.reply)
         self.opened = self.last_active = time.monotonic()
         poller.register(accepted, self._events)
@@ -42,44 +42,45 @@ class Connection:
     @property
     def waits_for_client(self) -> bool:
         """Whether the client has yet to send the rest of a request, or to read the rest of a reply."""
-        return (self._reader.in_mid_frame and not self.paused) or bool(self._outbox)
+        return (self.reader.in_mid_frame and not self.paused) or bool(self._outbox)
 
     def receive(self) -> Frame | None:
         """Reads what has arrived, and returns the request if that completes one."""
         self.last_active = time.monotonic()
         try:
-            arrived = self._reader.receive()
-            if len(arrived) + self._reader.in_mid_frame + (self._owed_reply or self._reply_in_outbox) > 1:
+            arrived = self.reader.receive()
+            if len(arrived) + self.reader.in_mid_frame + (self._reply_pending or self._reply_in_outbox) > 1:
                 raise ProtocolError("a request was sent before the reply to the last one had been read")
             if not arrived:
-                self.ask_for_room()
-            elif self.greeted:
-                self._owed_reply, self.session.asked_at = True, self.last_active
+                self.reserve_memory()
+            elif self.authenticated:
+                self._reply_pending, self.session.requested_at = True, self.last_active
                 return arrived[0]
             else:
-                self._greet(self, arrived[0].header)
+                self._authenticate(self, arrived[0].header)
                 self.reply(Frame({"version": frames.VERSION}, []))
-                self.greeted, self._reader.limits = True, frames.REQUEST
+                self.authenticated, self.reader.limits = True, frames.REQUEST
         except (OSError, EOFError):
             self.closed = True
         except (ProtocolError, Error) as error:
-            self.dismiss(error if isinstance(error, Error) else InvalidRequest(str(error)))
+            self.send_last_error(error if isinstance(error, Error) else InvalidRequest(str(error)))
         return None
 
-    def ask_for_room(self, urgent: bool = False) -> None:
+    def reserve_memory(self, urgent: bool = False) -> None:
         """Stops reading until the budget has room for the request that has begun. TCP then holds the client back."""
-        if self.paused == self._request_budget.acquire(self, self._reader.unfinished_bytes, urgent):
-            self.paused, self.last_active = not self.paused, time.monotonic()
+        paused = not self._request_budget.acquire(self, self.reader.unfinished_bytes, urgent)
+        if paused != self.paused:
+            self.paused, self.last_active = paused, time.monotonic()
             self.flush()
 
     def reply(self, frame: Frame) -> None:
         with self._lock:
             self._outbox += frames.encode(frame)
-            self._owed_reply, self._reply_in_outbox = False, True
+            self._reply_pending, self._reply_in_outbox = False, True
             self._flush()
         self._request_budget.release(self)
 
-    def dismiss(self, error: Error) -> None:
+    def send_last_error(self, error: Error) -> None:
         self.reply(error_frame(error))
         self.closed = True
 
@@ -102,12 +103,13 @@ class Connection:
             self._poller.modify(self.socket, events)
 
     def send_heartbeat(self, quiet_seconds: float) -> None:
-        """Tells a client that has waited for so long, perhaps with its request unread, that the service is alive."""
+        """Tells a waiting client that the service is alive, even if its request has not been read yet."""
         with self._lock:
-            if not self.greeted or self.closed or self._outbox or time.monotonic() - self.last_active < quiet_seconds:
+            recently_active = time.monotonic() - self.last_active < quiet_seconds
+            if recently_active or not self.authenticated or self.closed or self._outbox:
                 return
             with contextlib.suppress(OSError):  # Peeking raises when there is nothing to read.
-                if self._owed_reply or self.paused or self.socket.recv(1, socket.MSG_PEEK):
+                if self._reply_pending or self.paused or self.socket.recv(1, socket.MSG_PEEK):
                     self._outbox += WORKING
                     self._flush()
 

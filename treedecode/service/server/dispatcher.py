@@ -8,7 +8,7 @@ from ...errors import CacheFull, Error, InvalidRequest, SnapshotError, Unavailab
 from ...kernels.abi import CHUNK_BYTES, STEP_SEQUENCES
 from ..protocol.frames import SMALL_BYTES, Frame, error_frame
 from . import handlers
-from .budget import Budget
+from .budget import MemoryBudget
 from .fairness import Fairness
 from .session import Request, Session, Step, Upload, server_request
 from .transfers import Transfers
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..ranks.relay import Relay
     from .metrics import Metrics
 
+STEPS = ("attend", "decode")
 Batch = list[tuple[Request, Step]]
 
 
@@ -28,29 +29,30 @@ class Dispatcher:
         self, core: "Core", relay: "Relay | None", metrics: "Metrics | None", checkpoint_every: float | None
     ) -> None:
         self._core, self._relay, self._metrics = core, relay, metrics
-        self._uploaders: dict[int, Session] = {}  # It maps a sequence to the client whose upload holds it.
+        self._uploaders: dict[int, Session] = {}  # It maps a sequence to the client whose upload has locked it.
         self._steps: dict[tuple[Any, ...], Batch] = {}
-        self._waiting: list[Request] = []
-        self._short_of_pages: list[Request] = []  # These wait until the running save releases its pages.
-        self._fairness, self.reply_budget = Fairness(), Budget[Session]()
+        self._waiting: list[Request] = []  # These wait for an upload, for their turn, or for memory for their reply.
+        self._waiting_for_pages: list[Request] = []  # These wait until the running save releases its pages.
+        self._fairness, self.reply_budget = Fairness(), MemoryBudget[Session]()
         self.transfers = Transfers(core, self.run_on_all_ranks, checkpoint_every)
         self.served_at, self.stopped = 0.0, False
 
     @property
     def queue_depth(self) -> int:
-        return len(self._waiting) + len(self._short_of_pages) + len(self.transfers.queue)
+        return len(self._waiting) + len(self._waiting_for_pages) + len(self.transfers.queue)
 
     def serve(self, arrived: list[tuple[Session, Frame]]) -> None:
         """Answers every request that can be answered now, starting with those that have waited."""
         if self.transfers.busy:
             self.transfers.advance()
-        if self._short_of_pages and not self.transfers.pins_pages:
-            self._waiting, self._short_of_pages = self._short_of_pages + self._waiting, []
+        if self._waiting_for_pages and not self.transfers.pins_pages:
+            self._waiting, self._waiting_for_pages = self._waiting_for_pages + self._waiting, []
         requests, self._waiting, self.served_at = self._waiting, [], time.monotonic()
         for session, frame in arrived:
             try:
-                frame.memo = frame.memo or Request(frame, session)
-                requests.append(frame.memo)
+                requests.append(frame.request or Request(frame, session))
+                # Other requests are not kept, because a short geometry can unpack to thousands of layers.
+                frame.request = requests[-1] if requests[-1].name in STEPS else None
             except Error as error:
                 session.reply(error_frame(error))
         for request in requests:
@@ -80,20 +82,19 @@ class Dispatcher:
             self.reply_budget.release(session)  # The upload that it waits for may need the room.
             self._waiting.append(request)
             return
-        if request.name in ("attend", "decode"):
+        if request.name in STEPS:
             step = request.step or handlers.parse_step(self._core, request)
             # A step that uses `later` is valid only while the upload lasts, so it is checked every time.
             request.step = step if all(work.later is None for work in step.works) else None
-        if not self.reply_budget.acquire(
-            session, step.reply_bytes if step else CHUNK_BYTES * request.traits.large_reply
-        ):
+        reply_bytes = step.reply_bytes if step else CHUNK_BYTES if request.traits.large_reply else 0
+        if not self.reply_budget.acquire(session, reply_bytes):
             self._waiting.append(request)
         elif step:
             self._steps.setdefault(step.batch_key, []).append((request, step))
         elif request.traits.background:
             self.transfers.queue.append(request)
         else:
-            self._run_steps()  # This request might hold or free their sequences.
+            self._run_steps()  # They go first, because this request might lock or free their sequences.
             session.reply(request.operation.encode_reply(self._run(request, session)))
 
     def _check_access(self, request: Request) -> None:
@@ -117,12 +118,12 @@ class Dispatcher:
         if isinstance(error, Unavailable):  # A rank is lost, which ends the job.
             raise error
         if isinstance(error, CacheFull) and self.transfers.pins_pages:
-            self._short_of_pages.append(request)
+            self._waiting_for_pages.append(request)
         else:
             request.session.reply(error_frame(error))
 
     def _blockers(self, request: Request) -> set[Session]:
-        """The clients whose uploads hold a sequence that the request would change."""
+        """The clients whose uploads have locked a sequence that the request would change."""
         changed: list[Any] = request.sequences if request.traits.writes else []
         if request.arguments.get("replace"):
             changed = [self._core.catalog.number_of(request.arguments["name"])]
@@ -133,7 +134,7 @@ class Dispatcher:
 
     def disconnect(self, session: Session) -> None:
         """Undoes the client's open upload and frees its unnamed sequences."""
-        for queue in (self._waiting, self._short_of_pages, self.transfers.queue):
+        for queue in (self._waiting, self._waiting_for_pages, self.transfers.queue):
             queue[:] = [request for request in queue if request.session is not session]
         self.transfers.forget(session)
         self.reply_budget.release(session)
@@ -190,12 +191,12 @@ class Dispatcher:
 
     def _run_batch(self, batch: Batch) -> None:
         if metrics := self._metrics:
-            metrics.begin_step([request.session.asked_at for request, _ in batch])
+            metrics.begin_step([request.session.requested_at for request, _ in batch])
         works = [work for _, step in batch for work in step.works]
-        # CPU ranks that hold no tokens only have to keep count, and the clients need not wait for that.
+        # CPU ranks that hold no tokens only update their lengths, so they are told after the clients.
         relays_later = self._relay is not None and self._core.steps_alone(works)
         if self._relay and not relays_later:
-            self._relay.send(_merged(batch))
+            self._relay.send(_merge_requests(batch))
         if metrics:
             metrics.end_phase("relay")
         try:
@@ -215,13 +216,13 @@ class Dispatcher:
             request.session.reply(Frame({}, own))
             start += step.queries
         if relays_later:
-            self.broadcast(_merged(batch))
+            self.broadcast(_merge_requests(batch))
         if metrics:
             metrics.end_phase("reply")
         return None
 
 
-def _merged(batch: Batch) -> Frame:
+def _merge_requests(batch: Batch) -> Frame:
     if len(batch) == 1:
         return batch[0][0]
     lists = {key: [entry for request, _ in batch for entry in request.header[key]] for key in ("sequences", "works")}

@@ -1,4 +1,4 @@
-"""Turns requests into calls of the engine. Every rank runs this on the same requests, and so answers alike."""
+"""Turns requests into calls of the engine. Every rank runs the same requests, and gets the same errors."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any

@@ -33,18 +33,20 @@ class Leader:
         (host, port), node = listener.getsockname()[:2], socket.gethostname()
         reachable = node if ipaddress.ip_address(host).is_unspecified else host
         self.endpoint = Endpoint(reachable, port, node, secrets.token_hex(16))
-        self._metrics = _metrics(core, host, settings.metrics_port)
+        self._metrics = _start_metrics(core, host, settings.metrics_port)
         self._dispatcher = dispatcher = Dispatcher(core, relay, self._metrics, settings.checkpoint_every)
         self._server = server = Server(listener, self.endpoint.token, dispatcher)
-        self._touched_at, self._ranks_shown_at = time.monotonic(), 0.0
+        self._touched_at, self._metrics_updated_at = time.monotonic(), 0.0
         self._stop_wanted = False
         self.failure: Error | None = None
         if self._metrics:
-            watch = self._metrics.watch
-            watch("queue_depth", "Requests that wait for their turn", lambda: dispatcher.queue_depth)
-            watch("clients", "Connected clients", lambda: server.clients)
-            watch("sequences", "Sequences, named or not", lambda: len(core.catalog.records))
-            watch("checkpoint_time_seconds", "When the last ended", lambda: dispatcher.transfers.last_checkpoint_time)
+            gauge = self._metrics.add_gauge
+            gauge("queue_depth", "Requests that are waiting", lambda: dispatcher.queue_depth)
+            gauge("clients", "Connected clients", lambda: server.clients)
+            gauge("sequences", "Sequences, named or not", lambda: len(core.catalog.records))
+            gauge(
+                "checkpoint_time_seconds", "When the last one ended", lambda: dispatcher.transfers.last_checkpoint_time
+            )
 
     def on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGUSR1:
@@ -55,8 +57,8 @@ class Leader:
     def serve(self) -> None:
         log.info("serving on %s:%d; the endpoint file is %s", self.endpoint.host, self.endpoint.port, self._file)
         try:
-            self._show_ranks()
-            self._server.run(self._between_requests, self._touch)
+            self._update_rank_metrics()
+            self._server.run(self._between_requests, self._touch_endpoint_file)
         except Exception as error:
             self._server.close(f"the service has failed, on rank 0: {error}")
             raise
@@ -69,26 +71,26 @@ class Leader:
         if self._stop_wanted or (self._owner_pid and not _is_running(self._owner_pid)):
             try:
                 self._dispatcher.stop()
-            except SnapshotError as error:  # Whoever sent the signal will not wait for the cause to be mended.
+            except SnapshotError as error:  # The job ends anyway, because a signal cannot be refused.
                 self.failure, self._dispatcher.stopped = error, True
             return
         self._dispatcher.transfers.schedule_checkpoint()
-        if self._dispatcher.served_at > self._ranks_shown_at:
-            self._show_ranks()
+        if self._dispatcher.served_at > self._metrics_updated_at:
+            self._update_rank_metrics()
 
-    def _show_ranks(self) -> None:
+    def _update_rank_metrics(self) -> None:
         if self._metrics:
-            self._metrics.show_ranks(self._dispatcher.run_on_all_ranks(server_request("stats"))["ranks"])
-            self._ranks_shown_at = time.monotonic()
+            self._metrics.update_ranks(self._dispatcher.run_on_all_ranks(server_request("stats"))["ranks"])
+            self._metrics_updated_at = time.monotonic()
 
-    def _touch(self) -> None:
+    def _touch_endpoint_file(self) -> None:
         if time.monotonic() - self._touched_at > TOUCH_SECONDS:
             self._touched_at = time.monotonic()
             with contextlib.suppress(OSError):
                 os.utime(self._file)
 
 
-def _metrics(core: "Core", host: str, port: int | None) -> "Metrics | None":
+def _start_metrics(core: "Core", host: str, port: int | None) -> "Metrics | None":
     if port is None:
         return None
     from .metrics import Metrics

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ... import checks
 from ...errors import InvalidRequest, Unauthorized, Unavailable
 from ..protocol.frames import VERSION, Frame, Header
-from .budget import Budget
+from .budget import MemoryBudget
 from .connection import Connection
 from .dispatcher import Dispatcher
 from .session import Session
@@ -26,6 +26,7 @@ HELLO_SECONDS = 10
 BLOCKING_UPLOAD_SECONDS = 60
 STALLED_FRAME_SECONDS = 600
 STALLED_BUDGET_SECONDS = 2  # This limit applies instead while others wait for the memory that the frame holds.
+MAX_CACHED_HEADER_BYTES = 1 << 20  # This is for all clients together. A decoded header takes many times its size.
 MAX_CLIENTS = 1024
 MAX_UNAUTHENTICATED = 256
 
@@ -49,7 +50,7 @@ class Server:
         self._poller.register(listener, select.EPOLLIN)
         self._connections: dict[int, Connection] = {}
         self._unauthenticated: dict[Connection, None] = {}  # The oldest comes first.
-        self._request_budget = Budget[Connection]()
+        self._request_budget = MemoryBudget[Connection]()
         self._reply_budget, self._last_event = dispatcher.reply_budget, time.monotonic()
 
     @property
@@ -60,7 +61,7 @@ class Server:
         """Serves until the dispatcher has stopped. Both functions are called about ten times a second.
         `on_tick` runs on another thread, so it is also called during a long step."""
         finished = threading.Event()
-        ticker = threading.Thread(target=self._tick, args=(finished, on_tick), daemon=True)
+        ticker = threading.Thread(target=self._send_heartbeats, args=(finished, on_tick), daemon=True)
         ticker.start()
         try:
             self._loop(between_requests)
@@ -72,16 +73,17 @@ class Server:
         self._listener.close()
         while self._connections:
             _, connection = self._connections.popitem()
-            connection.dismiss(Unavailable(reason))
+            connection.send_last_error(Unavailable(reason))
             connection.close()
 
     def _loop(self, between_requests: Callable[[], None]) -> None:
-        dispatcher, last_sweep = self._dispatcher, time.monotonic()
+        dispatcher, last_tick = self._dispatcher, time.monotonic()
         while not dispatcher.stopped:
             now, has_work = time.monotonic(), dispatcher.has_work
-            if now - last_sweep > TICK_SECONDS:
-                last_sweep = now
-                self._sweep()
+            if now - last_tick > TICK_SECONDS:
+                last_tick = now
+                self._drop_stalled_clients()
+                self._limit_frame_caches()
                 between_requests()
                 continue
             if self._request_budget.queue:
@@ -89,7 +91,7 @@ class Server:
             spinning = now - self._last_event < SPIN_SECONDS
             events = self._poller.poll(0 if spinning else POLL_SECONDS if has_work else TICK_SECONDS)
             if events or has_work:
-                dispatcher.serve(self._collect(events))
+                dispatcher.serve(self._read_requests(events))
             if events:
                 self._last_event = time.monotonic()
             elif spinning:
@@ -99,9 +101,9 @@ class Server:
         # Requests that wait for an upload may fill the budget, so that upload's own requests have to get past them.
         blockers = self._dispatcher.blocking_sessions()
         for connection in list(self._request_budget.queue):
-            connection.ask_for_room(urgent=connection.session in blockers)
+            connection.reserve_memory(urgent=connection.session in blockers)
 
-    def _collect(self, events: list[tuple[int, int]]) -> list[tuple[Session, Frame]]:
+    def _read_requests(self, events: list[tuple[int, int]]) -> list[tuple[Session, Frame]]:
         requests, incoming = [], False
         for descriptor, mask in events:
             connection = self._connections.get(descriptor)
@@ -125,18 +127,20 @@ class Server:
     def _accept(self) -> None:
         try:
             accepted, _ = self._listener.accept()
-            connection = Connection(accepted, self._poller, self._greet, self._request_budget, self._reply_budget)
+            connection = Connection(
+                accepted, self._poller, self._authenticate, self._request_budget, self._reply_budget
+            )
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
             log.warning("cannot accept a connection: %s", error.strerror)
-            self._poller.modify(self._listener, 0)  # It is ignored until the next sweep, or the loop would spin.
+            self._poller.modify(self._listener, 0)  # It is ignored until the next tick, or the loop would spin.
             return
         self._connections[accepted.fileno()], self._unauthenticated[connection] = connection, None
         if len(self._unauthenticated) > MAX_UNAUTHENTICATED:
-            self._dismiss(next(iter(self._unauthenticated)), "too many connections have not said hello")
+            self._drop_with_error(next(iter(self._unauthenticated)), "too many connections have not said hello")
 
-    def _greet(self, connection: Connection, hello: Header) -> None:
+    def _authenticate(self, connection: Connection, hello: Header) -> None:
         token, version = hello.get("token"), hello.get("version")
         if hello.get("op") != "hello" or not isinstance(token, str):
             raise Unauthorized("a connection must begin with a hello that carries the token")
@@ -149,10 +153,10 @@ class Server:
             raise Unavailable(f"the service has {MAX_CLIENTS} clients, which is its limit: close some")
         del self._unauthenticated[connection]
 
-    def _dismiss(self, connection: Connection, reason: str) -> None:
-        if connection.greeted:
+    def _drop_with_error(self, connection: Connection, reason: str) -> None:
+        if connection.authenticated:
             log.warning("dropped a client: %s", reason)
-        connection.dismiss(Unavailable(reason))
+        connection.send_last_error(Unavailable(reason))
         self._drop(connection)
 
     def _drop(self, connection: Connection) -> None:
@@ -161,8 +165,8 @@ class Server:
         self._dispatcher.disconnect(connection.session)
         connection.close()
 
-    def _sweep(self) -> None:
-        """Drops the clients that hold something and have fallen silent."""
+    def _drop_stalled_clients(self) -> None:
+        """Drops the clients that have fallen silent in their hello, in an upload or in the middle of a frame."""
         self._poller.modify(self._listener, select.EPOLLIN)
         blockers, now = self._dispatcher.blocking_sessions(), time.monotonic()
         # A client is not silent if it was the server that had no time to read, during a long step.
@@ -171,15 +175,23 @@ class Server:
             if stalled := connection.waits_for_client:
                 connection.flush()  # The poller reports a slow reader's progress only in large steps.
             silence = 0 if descriptor in ready or connection.paused else max(now - connection.last_active, 0)
-            in_the_way = self._request_budget.waits_for(connection) or self._reply_budget.waits_for(connection.session)
-            if not connection.greeted and silence and now - connection.opened > HELLO_SECONDS:
-                self._dismiss(connection, f"there was no hello within {HELLO_SECONDS} s")
+            holds_up_others = self._request_budget.is_held_up_by(connection) or self._reply_budget.is_held_up_by(
+                connection.session
+            )
+            if not connection.authenticated and silence and now - connection.opened > HELLO_SECONDS:
+                self._drop_with_error(connection, f"there was no hello within {HELLO_SECONDS} s")
             elif silence > BLOCKING_UPLOAD_SECONDS and connection.session in blockers:
-                self._dismiss(connection, "its upload fell silent while others waited, and has been undone")
-            elif stalled and silence > (STALLED_BUDGET_SECONDS if in_the_way else STALLED_FRAME_SECONDS):
-                self._dismiss(connection, f"it stopped in the middle of a frame for {silence:.0f} s")
+                self._drop_with_error(connection, "its upload fell silent while others waited, and has been undone")
+            elif stalled and silence > (STALLED_BUDGET_SECONDS if holds_up_others else STALLED_FRAME_SECONDS):
+                self._drop_with_error(connection, f"it stopped in the middle of a frame for {silence:.0f} s")
 
-    def _tick(self, finished: threading.Event, on_tick: Callable[[], None]) -> None:
+    def _limit_frame_caches(self) -> None:
+        caches = [connection.reader.cache for connection in self._connections.values()]
+        if sum(cache.header_bytes for cache in caches) > MAX_CACHED_HEADER_BYTES:
+            for cache in caches:
+                cache.clear()
+
+    def _send_heartbeats(self, finished: threading.Event, on_tick: Callable[[], None]) -> None:
         while not finished.wait(TICK_SECONDS):
             for connection in list(self._connections.values()):
                 connection.send_heartbeat(TICK_SECONDS)

@@ -31,10 +31,10 @@ class Metrics:
         except OSError as error:
             raise Unavailable(f"cannot listen on {host}:{port} ({error.strerror}): change --metrics-port") from error
 
-    def watch(self, name: str, meaning: str, value: Callable[[], float]) -> None:
+    def add_gauge(self, name: str, meaning: str, value: Callable[[], float]) -> None:
         prometheus.Gauge(name, meaning, **self._common).set_function(value)
 
-    def show_ranks(self, ranks: list[dict[str, Any]]) -> None:
+    def update_ranks(self, ranks: list[dict[str, Any]]) -> None:
         for rank in ranks:
             for key, gauge in self._by_rank.items():
                 gauge.labels(rank["rank"]).set(rank[key])

@@ -4,10 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ... import checks
 from ...api.driver import Work
 from ...api.options import Options
+from ...errors import InvalidRequest
 from ..protocol.frames import Frame
-from ..protocol.operations import ALL_OPERATIONS, OPERATIONS, find_operation
+from ..protocol.operations import ALL_OPERATIONS, OPERATIONS
+
+MAX_NESTING = 8
 
 
 class Upload(NamedTuple):
@@ -20,14 +24,16 @@ class Session:
     reply: Callable[[Frame], None]
     unnamed: set[int] = field(default_factory=set)  # These sequences are private, and end with the session.
     upload: Upload | None = None
-    asked_at: float = 0
-    yields_until: float = 0  # `Fairness` sets this.
+    requested_at: float = 0
+    yields_until: float = 0  # Until this time, its upload lets other clients go first.
 
 
-SERVER = Session(lambda reply: None)  # It makes the requests that no client waits for.
+SERVER = Session(lambda reply: None)  # This is the session of the requests that the server makes itself.
 
 
 class Step(NamedTuple):
+    """An `attend` or `decode` that has passed all checks. A row is one query token of one head."""
+
     works: list[Work]
     options: Options
     queries: int
@@ -42,11 +48,14 @@ class Request(Frame):
 
     def __init__(self, frame: Frame, session: Session = SERVER) -> None:
         super().__init__(frame.header, frame.arrays)
-        self.operation = find_operation(frame, ALL_OPERATIONS if session is SERVER else OPERATIONS)
+        if checks.nests_deeper(frame.header, MAX_NESTING):
+            raise InvalidRequest(f"a request's header may nest at most {MAX_NESTING} deep")
+        allowed = ALL_OPERATIONS if session is SERVER else OPERATIONS
+        self.operation = allowed[checks.choice("op", frame.header.get("op"), allowed)]
         self.arguments = self.operation.decode_request(frame)
         self.session, self.name, self.traits = session, self.operation.name, self.operation.traits
         self.sequences: list[int] = frame.header.get("sequences", [])
-        self.step: Step | None = None  # It is kept, because a decoding loop sends the same header again.
+        self.step: Step | None = None  # It is kept, because a decoding loop sends the same request again.
 
 
 def server_request(operation: str, **arguments: Any) -> Request:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.002
-BUSY_POLL_SECONDS = 1  # While this rank is still at work, it polls only to learn of another rank's failure.
+BUSY_POLL_SECONDS = 1  # While rank 0 is still reading or writing, it polls only to learn of failures.
 
 
 class Transfers:
@@ -24,7 +24,7 @@ class Transfers:
         self.queue: list[Request] = []
         self._current: Request | None = None
         self._polled_at = self._checkpoint_at = time.monotonic()
-        self._checkpoint_pending = self.checkpoint_wanted = False  # A signal handler sets the second.
+        self._checkpoint_pending = self.checkpoint_wanted = False  # SIGUSR1 sets `checkpoint_wanted`.
         self._checkpoint_failure: str | None = None
         self.last_checkpoint_time = 0.0
 
