@@ -11,19 +11,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import service
-from wire import GEOMETRY, Wire, frame
+from wire import Wire, frame
 
 import treedecode
 from treedecode.service.server.budget import BUDGET_BYTES
 from treedecode.service.server.loop import STALLED_BUDGET_SECONDS
 
-TOKENS = np.ones((1 << 20, 1, 1), np.float32)  # As keys and values, they fill a frame of 8 MiB.
+GEOMETRY = {"kv_heads": 1, "head_dim": 128, "dtype": "float32"}
+TOKENS = np.ones((8192, 1, 128), np.float32)  # As keys and values, they fill a frame of 8 MiB.
 CLIENTS = 5 * BUDGET_BYTES // (4 * TOKENS.nbytes)  # Their frames take two and a half budgets.
 
 
 @pytest.fixture(scope="module")
 def endpoint(tmp_path_factory):
-    with service(tmp_path_factory.mktemp("service"), 1, "--cache-size=1GiB") as (_, endpoint):
+    with service(tmp_path_factory.mktemp("service"), 1, "--cache-size=256MiB") as (_, endpoint):
         yield endpoint
 
 
@@ -102,6 +103,13 @@ def test_clients_that_read_no_reply_go_and_a_slow_reader_stays(client, shared, w
         reading = thread.submit(read_slowly)
         assert np.array_equal(shared.read()[0], TOKENS)
         assert reading.result()
+
+
+def test_clients_that_send_many_different_headers(client, wires):
+    with within_the_budget(client):
+        for wire in wires:
+            for number in range(100):  # Each header takes 60 times its size once it is decoded.
+                assert "unknown field" in wire.call({"op": "names", "x": [number, *[[]] * 900]})["message"]
 
 
 def test_an_upload_gets_past_the_writers_that_wait_for_it(shared, wires):

@@ -88,6 +88,7 @@ class Job:
         # The launcher signals every rank, but only rank 0 reacts. It then tells the others to stop.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, leader.on_signal if leader else signal.SIG_IGN)
+        together(lambda: remove_stale_endpoint(settings.endpoint_file) if is_leader else None)
         together(lambda: leader.endpoint.publish(settings.endpoint_file) if leader else None)
         return core, relay, leader
 

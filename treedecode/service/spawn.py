@@ -41,7 +41,7 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
 
 
 class ServiceProcess:
-    """The `mpirun` of a service. It is stopped by `stop`, or at the latest when this process ends."""
+    """The `mpirun` that runs a service. It is stopped by `stop`, or at the latest when this process ends."""
 
     def __init__(self, ranks: int, flags: dict[str, Any]) -> None:
         command = launcher.mpirun(ranks, "-m", "treedecode.serve", f"--owner-pid={os.getpid()}")
@@ -64,21 +64,18 @@ class ServiceProcess:
                 env=launcher.SHARING_CORES | launcher.environment(),
                 start_new_session=True,
             )
-        self._finalizer = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
+        self.stop = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
 
-    def stop(self) -> None:
-        self._finalizer()
-
-    def log(self) -> str:
+    def _read_log(self) -> str:
         return self._log.read_text(errors="replace")
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._start_seconds
         while not self.endpoint_file.exists():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                raise Unavailable(f"the service did not start. Its log ends:\n{self.log()[-3000:].strip()}")
+                raise Unavailable(f"the service did not start. Its log ends:\n{self._read_log()[-3000:].strip()}")
             time.sleep(0.01)
-        for line in self.log().splitlines():
+        for line in self._read_log().splitlines():
             if " WARNING " in line:
                 log.warning("%s", line)
 

@@ -14,13 +14,8 @@ from ...api.tensors import HostTensor, Tensor
 from ...errors import InvalidRequest
 
 BY_HEAD, BY_SEQUENCE = ("alibi", "sinks"), ("mask", "depths", "blocks")
-ARRAY_DTYPES = {
-    "alibi": ["float32"],
-    "sinks": ["float32"],
-    "mask": ["bool", "float32"],
-    "depths": ["int32"],
-    "blocks": ["bool"],
-}
+ARRAY_DTYPES = {"mask": ["bool", "float32"], "depths": ["int32"], "blocks": ["bool"]}
+ARRAY_DTYPES |= {name: ["float32"] for name in BY_HEAD}
 
 
 def encode_options(options: Options, arrays: list[np.ndarray]) -> dict[str, Any]:

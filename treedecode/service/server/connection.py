@@ -32,7 +32,7 @@ class Connection:
         self._request_budget, self._reply_budget = request_budget, reply_budget
         self.reader = sockets.FrameReader(accepted, frames.HELLO)
         self._outbox: list[frames.Part] = []
-        self._lock = threading.Lock()  # Heartbeats are sent from another thread.
+        self._lock = threading.RLock()  # Heartbeats are sent from another thread.
         self._events = select.EPOLLIN
         self._reply_pending = self._reply_in_outbox = self.paused = self.authenticated = self.closed = False
         self.session = Session(self.reply)
@@ -77,7 +77,7 @@ class Connection:
         with self._lock:
             self._outbox += frames.encode(frame)
             self._reply_pending, self._reply_in_outbox = False, True
-            self._flush()
+            self.flush()
         self._request_budget.release(self)
 
     def send_last_error(self, error: Error) -> None:
@@ -86,21 +86,18 @@ class Connection:
 
     def flush(self) -> None:
         with self._lock:
-            self._flush()
-
-    def _flush(self) -> None:
-        try:
-            if sockets.send_some(self.socket, self._outbox):
-                self.last_active = time.monotonic()
-        except OSError:
-            self._outbox.clear()  # The socket now polls as failed, and the event loop will drop it.
-        if self._reply_in_outbox and not self._outbox:
-            self._reply_in_outbox = False
-            self._reply_budget.release(self.session)
-        events = (0 if self.paused else select.EPOLLIN) | (select.EPOLLOUT if self._outbox else 0)
-        if events != self._events:
-            self._events = events
-            self._poller.modify(self.socket, events)
+            try:
+                if sockets.send_some(self.socket, self._outbox):
+                    self.last_active = time.monotonic()
+            except OSError:
+                self._outbox.clear()  # The socket now polls as failed, and the event loop will drop it.
+            if self._reply_in_outbox and not self._outbox:
+                self._reply_in_outbox = False
+                self._reply_budget.release(self.session)
+            events = (0 if self.paused else select.EPOLLIN) | (select.EPOLLOUT if self._outbox else 0)
+            if events != self._events:
+                self._events = events
+                self._poller.modify(self.socket, events)
 
     def send_heartbeat(self, quiet_seconds: float) -> None:
         """Tells a waiting client that the service is alive, even if its request has not been read yet."""
@@ -111,7 +108,7 @@ class Connection:
             with contextlib.suppress(OSError):  # Peeking raises when there is nothing to read.
                 if self._reply_pending or self.paused or self.socket.recv(1, socket.MSG_PEEK):
                     self._outbox += WORKING
-                    self._flush()
+                    self.flush()
 
     def close(self) -> None:
         with self._lock:

@@ -26,22 +26,23 @@ def execute(core: "Core", request: Request) -> Any:
     return getattr(core, request.name)(*request.arguments.values())
 
 
-def _layer_shape(core: "Core", sequence: int, layer: int) -> Geometry:
-    """The service takes a layer's heads, dims and limits only from here."""
-    geometry = core.handle(sequence).geometry
-    geometry.check_layer(layer)
-    return geometry
+def _layer_shape(core: "Core", sequences: list[int], layers: list[int]) -> Geometry:
+    """Returns the heads, dims and size limits of these layers, which must all be alike."""
+    geometries = [core.handle(sequence).geometry for sequence in sequences]
+    for geometry, layer in zip(geometries, layers, strict=True):
+        geometry.check_layer(layer)
+    check_batch(sequences, geometries)
+    return geometries[0]
 
 
 def _check_layer(core: "Core", request: Request) -> None:
     arguments = request.arguments
-    shapes = [_layer_shape(core, sequence, arguments["layer"]) for sequence in request.sequences]
-    check_batch(request.sequences, shapes)
+    shape = _layer_shape(core, request.sequences, [arguments["layer"]] * len(request.sequences))
     if "k" in arguments:
         _check_floats(request.arrays)
-        shapes[0].check_tokens(arguments["k"].shape, arguments["v"].shape)
+        shape.check_tokens(arguments["k"].shape, arguments["v"].shape)
     tokens = arguments["k"].shape[0] if "k" in arguments else arguments.get("stop", 0) - arguments.get("start", 0)
-    if tokens > (limit := shapes[0].chunk_tokens):
+    if tokens > (limit := shape.chunk_tokens):
         raise InvalidRequest(f"one frame carries at most {limit} tokens of this sequence, not {tokens}")
 
 
@@ -55,18 +56,17 @@ def parse_step(core: "Core", request: Request) -> Step:
     sequences, appends = request.sequences, request.name == "decode"
     arrays = request.arrays[:-1] if request.name == "weights" else request.arrays
     _check_floats(arrays[: len(sequences) * (3 if appends else 1)])
-    tensors, works, shapes = iter([HostTensor(array, array) for array in arrays]), [], []
+    shape = _layer_shape(core, sequences, [entry.layer for entry in request.arguments["works"]])
+    tensors, works = iter([HostTensor(array, array) for array in arrays]), []
     for sequence, (layer, at, later) in zip(sequences, request.arguments["works"], strict=True):
         if (later if appends else at) is not None:
             raise InvalidRequest("each entry of works must be [layer, at, nil] to decode, else [layer, nil, later]")
         q, k, v = next(tensors), next(tensors) if appends else None, next(tensors) if appends else None
-        shapes.append(_layer_shape(core, sequence, layer))
         works.append(Work(sequence, layer, q, k, v, at, later))
-        works[-1].check(shapes[-1])
-    check_batch(sequences, shapes)
+        works[-1].check(shape)
     if len({work.q.like.dtype for work in works}) > 1:
         raise InvalidRequest("the queries of one step must have one dtype")
-    options, shape = decode_options(request.arguments["options"], tensors, len(works)), shapes[0]
+    options = decode_options(request.arguments["options"], tensors, len(works))
     if next(tensors, None):
         raise InvalidRequest("the request has more arrays than its works and options name")
     check_options(works, options)

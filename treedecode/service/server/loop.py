@@ -51,7 +51,7 @@ class Server:
         self._connections: dict[int, Connection] = {}
         self._unauthenticated: dict[Connection, None] = {}  # The oldest comes first.
         self._request_budget = MemoryBudget[Connection]()
-        self._reply_budget, self._last_event = dispatcher.reply_budget, time.monotonic()
+        self._reply_budget = dispatcher.reply_budget
 
     @property
     def clients(self) -> int:
@@ -77,7 +77,7 @@ class Server:
             connection.close()
 
     def _loop(self, between_requests: Callable[[], None]) -> None:
-        dispatcher, last_tick = self._dispatcher, time.monotonic()
+        dispatcher, last_tick, last_event = self._dispatcher, time.monotonic(), 0.0
         while not dispatcher.stopped:
             now, has_work = time.monotonic(), dispatcher.has_work
             if now - last_tick > TICK_SECONDS:
@@ -88,12 +88,12 @@ class Server:
                 continue
             if self._request_budget.queue:
                 self._resume_reading()
-            spinning = now - self._last_event < SPIN_SECONDS
+            spinning = now - last_event < SPIN_SECONDS
             events = self._poller.poll(0 if spinning else POLL_SECONDS if has_work else TICK_SECONDS)
             if events or has_work:
                 dispatcher.serve(self._read_requests(events))
             if events:
-                self._last_event = time.monotonic()
+                last_event = time.monotonic()
             elif spinning:
                 os.sched_yield()
 
