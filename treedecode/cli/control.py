@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..errors import SnapshotError
-from ..service.client import open_channel, stop_service
+from ..service.client.discovery import open_channel, stop_service
 from ..sizes import format_size
 from . import flags
 from .output import out, print_table, print_topology
@@ -29,7 +29,13 @@ def status(
     out.print(f"{stats['sequences']} sequence(s), {len(named)} of them named")
     if named:
         columns = ["name", "tokens", "layers", "kv_heads", "head_dim", "dtype"]
-        print_table([*columns, "size"], ([*map(entry.get, columns), format_size(entry["bytes"])] for entry in named))
+        rows = ([*(_cell(entry[column]) for column in columns), format_size(entry["bytes"])] for entry in named)
+        print_table([*columns, "size"], rows)
+
+
+def _cell(value: Any) -> Any:
+    """A size that differs between layers is shown as its distinct values, such as 8/2."""
+    return "/".join(map(str, dict.fromkeys(value))) if isinstance(value, list) else value
 
 
 def stop(

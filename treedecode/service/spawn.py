@@ -15,8 +15,8 @@ from .. import checks
 from ..errors import Error, SnapshotError, Unavailable
 from ..settings import ServiceSettings
 from . import launcher
-from .client import Client, open_channel, stop_service
-from .endpoint import clear_stale
+from .client import Client
+from .client.discovery import open_channel, remove_stale_endpoint, stop_service
 
 log = logging.getLogger(__name__)
 START_SECONDS = 300
@@ -31,7 +31,7 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
     """
     ranks = checks.integer("ranks", ranks, 1, 4096)
     parsed = vars(ServiceSettings.parse(flags))
-    service = Service(ranks, {name: parsed[name] for name, value in flags.items() if value is not None})
+    service = ServiceProcess(ranks, {name: parsed[name] for name, value in flags.items() if value is not None})
     try:
         service.wait_until_ready()
         return Client(open_channel(service.endpoint_file, None, TIMEOUT_SECONDS), service.stop)
@@ -40,13 +40,13 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
         raise
 
 
-class Service:
-    """The `mpirun` of a service. It is stopped by `stop`, or at the latest when this process ends."""
+class ServiceProcess:
+    """The `mpirun` that runs a service. It is stopped by `stop`, or at the latest when this process ends."""
 
     def __init__(self, ranks: int, flags: dict[str, Any]) -> None:
         command = launcher.mpirun(ranks, "-m", "treedecode.serve", f"--owner-pid={os.getpid()}")
         if "endpoint_file" in flags:
-            clear_stale(Path(flags["endpoint_file"]))  # Otherwise it would be taken for the new service's.
+            remove_stale_endpoint(Path(flags["endpoint_file"]))  # Otherwise it would be taken for the new service's.
         directory = Path(tempfile.mkdtemp(prefix="treedecode-"))
         flags = {"endpoint_file": directory / "endpoint.json"} | flags
         self.endpoint_file, self._log = Path(flags["endpoint_file"]).absolute(), directory / "service.log"
@@ -64,21 +64,18 @@ class Service:
                 env=launcher.SHARING_CORES | launcher.environment(),
                 start_new_session=True,
             )
-        self._finalizer = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
+        self.stop = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
 
-    def stop(self) -> None:
-        self._finalizer()
-
-    def log(self) -> str:
+    def _read_log(self) -> str:
         return self._log.read_text(errors="replace")
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + self._start_seconds
         while not self.endpoint_file.exists():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                raise Unavailable(f"the service did not start. Its log ends:\n{self.log()[-3000:].strip()}")
+                raise Unavailable(f"the service did not start. Its log ends:\n{self._read_log()[-3000:].strip()}")
             time.sleep(0.01)
-        for line in self.log().splitlines():
+        for line in self._read_log().splitlines():
             if " WARNING " in line:
                 log.warning("%s", line)
 

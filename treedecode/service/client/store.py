@@ -1,28 +1,23 @@
-"""The store at the other end of a socket. This module loads neither MPI, CuPy nor torch."""
+"""A `Store` whose operations run in a service."""
 
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..api.driver import Handle, Work
-from ..api.options import DEFAULTS, Options
-from ..api.rounding import host_queries, host_tokens
-from ..api.store import Store
-from ..api.tensors import Tensor, from_host
-from ..errors import InvalidRequest, Unauthorized, Unavailable
-from ..settings import default_endpoint
+from ...api.driver import Handle, Work
+from ...api.options import DEFAULTS, Options
+from ...api.rounding import host_queries, host_tokens
+from ...api.store import Store
+from ...api.tensors import Tensor, from_host
+from ..protocol.frames import Frame
+from ..protocol.operations import OPERATIONS, Operation
+from ..protocol.options import encode_options
 from .channel import Channel
-from .endpoint import Endpoint
-from .operations import OPERATIONS, Operation
-from .protocol import Frame
-from .wire_options import encode_options
+from .discovery import open_channel
 
 
 def connect(
@@ -31,47 +26,10 @@ def connect(
     """Connects to a running service.
 
     `endpoint` is an endpoint file or "host:port"; by default $TREEDECODE_ENDPOINT, else treedecode-endpoint.json.
-    With "host:port" the token comes from `token` or $TREEDECODE_TOKEN. `timeout` is seconds of silence: a service
-    at work says so, however long that takes.
+    With "host:port" the token comes from `token` or $TREEDECODE_TOKEN. A call fails if the service is silent
+    for `timeout` seconds. A busy service sends heartbeats, so a long call does not time out.
     """
     return Client(open_channel(endpoint, token, timeout))
-
-
-def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, timeout: float) -> Channel:
-    timeout = checks.seconds("timeout", timeout)
-    endpoint = default_endpoint() if endpoint is None else endpoint
-    if not isinstance(endpoint, str | os.PathLike):
-        raise InvalidRequest(f"endpoint must be a path or 'host:port', not {checks.shown(endpoint)}")
-    if token is not None and not (isinstance(token, str) and len(token) <= checks.MAX_NAME_LENGTH):
-        raise InvalidRequest("token must be the string from the service's endpoint file")
-    address = re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", endpoint) if isinstance(endpoint, str) else None
-    if address and not os.path.exists(endpoint):
-        token = os.environ.get("TREEDECODE_TOKEN") if token is None else token
-        if not token:
-            raise Unauthorized(
-                f"{endpoint} needs the token from its endpoint file: pass token= or set TREEDECODE_TOKEN"
-            )
-        return Channel(address[1], checks.integer("port", int(address[2]), 1, 65535), token, timeout)
-    found = Endpoint.read(Path(endpoint))
-    if found.out_of_reach:
-        raise Unavailable(
-            f"the service of {endpoint} listens only on the loopback of another node, {found.node}: run the client "
-            "there, reach it through an SSH tunnel, or start it with --host"
-        )
-    try:
-        return Channel(found.host, found.port, found.token if token is None else token, timeout)
-    except Unavailable as error:
-        if isinstance(error.__cause__, ConnectionRefusedError):
-            raise Unavailable(f"the endpoint file {endpoint} is stale: its service has ended. Start another") from error
-        raise
-
-
-def stop_service(endpoint: str | os.PathLike[str] | None, timeout: float, checkpoint: bool = True) -> None:
-    """Returns once the service has withdrawn its endpoint file and closed its connections."""
-    with contextlib.closing(open_channel(endpoint, None, timeout)) as channel:
-        channel.call("stop", checkpoint=checkpoint)
-        with contextlib.suppress(Unavailable):
-            channel.call("names")  # The only answer is the error with which the service closes its connections.
 
 
 class Client(Store):
@@ -97,7 +55,7 @@ class RemoteDriver:
     def _forward(self, operation: Operation, /, *values: Any, **arguments: Any) -> Any:
         arguments.update(zip(operation.parameters, values, strict=False))
         if "k" in arguments:
-            arguments["k"], arguments["v"] = self._rounded(arguments["sequence"], arguments["k"], arguments["v"])
+            arguments["k"], arguments["v"] = self._round_tokens(arguments["sequence"], arguments["k"], arguments["v"])
         result = self._channel.call(operation.name, **arguments)
         if isinstance(result, Handle):
             self._dtypes[result.number] = result.geometry.dtype
@@ -109,7 +67,7 @@ class RemoteDriver:
             self._dtypes.pop(arguments["sequence"], None)
         return result
 
-    def _rounded(self, sequence: int, k: Tensor, v: Tensor) -> list[np.ndarray]:
+    def _round_tokens(self, sequence: int, k: Tensor, v: Tensor) -> list[np.ndarray]:
         dtype = self._dtypes.get(sequence, "float32")  # The service will refuse a sequence that has been freed.
         return [host_tokens("k", k, dtype), host_tokens("v", v, dtype)]
 
@@ -118,7 +76,7 @@ class RemoteDriver:
         for work in works:
             arrays.append(host_queries(work.q))
             if work.k and work.v:
-                arrays += self._rounded(work.sequence, work.k, work.v)
+                arrays += self._round_tokens(work.sequence, work.k, work.v)
             entries.append((work.layer, work.at, work.later))
         fields.update(op=op, sequences=[work.sequence for work in works], works=entries)
         if options is not DEFAULTS:

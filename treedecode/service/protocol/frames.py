@@ -1,7 +1,6 @@
-"""Frames: a fixed prefix, a msgpack header, and raw array bytes. docs/protocol.md is the specification."""
+"""Frames: a fixed prefix, a msgpack header, and raw array bytes."""
 
 import math
-import socket
 import struct
 import threading
 from typing import Any, NamedTuple
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from ..errors import Error
-from ..kernels import abi
+from ...errors import Error
+from ...kernels import abi
 
 VERSION = 1
 MAGIC = b"TREE"
@@ -18,7 +17,7 @@ PREFIX = struct.Struct("<4sIQ")  # It holds the magic and the sizes of the heade
 ALIGNMENT = 16
 CACHED_FRAMES, CACHED_HEADER_BYTES = 256, 1 << 10  # That is enough for a frame per layer of any model.
 SMALL_BYTES = 1 << 16  # Below this size, copying is cheaper than another system call.
-KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # A dead host shows in 2 min.
+
 
 WIRE_DTYPES = {name: abi.NUMPY_DTYPES[name] for name in ("float32", "float16", "bfloat16")}
 WIRE_DTYPES |= {name: np.dtype(name) for name in ("bool", "int32")}
@@ -44,11 +43,11 @@ class ProtocolError(Exception):
 
 
 class Frame:
-    __slots__ = ("arrays", "header", "memo")
+    __slots__ = ("arrays", "header", "request")
 
     def __init__(self, header: Header, arrays: list[np.ndarray]) -> None:
         self.header, self.arrays = header, arrays
-        self.memo: Any = None  # The receiver keeps its parse here, for when a `FrameCache` returns the frame again.
+        self.request: Any = None  # The receiver keeps the checked request here, because frames are reused.
 
 
 def error_frame(error: Error) -> Frame:
@@ -95,7 +94,7 @@ def frame_size(prefix: Any, limits: Limits) -> int:
     return size
 
 
-def _unpacked(packed: memoryview) -> Any:
+def _unpack(packed: memoryview) -> Any:
     if len(packed) > CACHED_HEADER_BYTES:
         # Unpacking allocates what a list claims to hold, so a dry run first shows that the claims are true.
         dry_run = msgpack.Unpacker(max_buffer_size=len(packed))
@@ -114,7 +113,7 @@ def decode(buffer: memoryview) -> Frame:
     """`buffer` is one whole frame, and the arrays are views of it."""
     header_bytes = PREFIX.unpack_from(buffer)[1]
     try:
-        header = _unpacked(buffer[PREFIX.size : PREFIX.size + header_bytes])
+        header = _unpack(buffer[PREFIX.size : PREFIX.size + header_bytes])
         if type(header) is not dict or type(described := header.pop("arrays", [])) is not list:
             raise TypeError("it must be a map, and its arrays a list")
         offset, arrays = PREFIX.size + _aligned(header_bytes), []
@@ -135,90 +134,28 @@ def decode(buffer: memoryview) -> Frame:
 class FrameCache:
     """Decodes the frames that arrive, one after another, at the start of one buffer.
 
-    A decoding loop sends the same few headers over and over. For each, one `Frame` is made, whose arrays show
-    whatever the buffer holds now.
+    A decoding loop sends the same few headers over and over, so each header is decoded only once. Its `Frame` is
+    then reused, which works because the arrays are views of the buffer.
     """
 
     def __init__(self, buffer: memoryview) -> None:
-        self._buffer = buffer
+        self._buffer, self.header_bytes = buffer, 0
         self._frames: dict[bytes, tuple[Frame, int]] = {}
 
-    def frame(self, limits: Limits, held: int | None = None) -> Frame | None:
-        """If `held` is given, returns None unless the frame has exactly that many bytes."""
+    def frame(self, limits: Limits, received: int | None = None) -> Frame | None:
+        """If `received` is given, returns None unless the frame has exactly that many bytes."""
         key = self._buffer[: PREFIX.size + min(PREFIX.unpack_from(self._buffer)[1], CACHED_HEADER_BYTES)].tobytes()
         frame, size = self._frames.get(key) or (None, frame_size(self._buffer, limits))
-        if held is not None and held != size:
+        if received is not None and received != size:
             return None
         if frame is None:
             frame = decode(self._buffer[:size])
             if len(self._frames) == CACHED_FRAMES:
-                self._frames.clear()
+                self.clear()
             if len(key) < PREFIX.size + CACHED_HEADER_BYTES:
                 self._frames[key] = frame, size
+                self.header_bytes += len(key)
         return frame
 
-
-class FrameReader:
-    """Assembles frames from a non-blocking socket. A small frame's arrays last only until the next `receive`."""
-
-    def __init__(self, connection: socket.socket, limits: Limits) -> None:
-        self._socket, self.limits = connection, limits
-        self._inbox, self._held = memoryview(bytearray(SMALL_BYTES)), 0
-        self._cache = FrameCache(self._inbox)
-        self._buffer = self._inbox  # A frame that is larger than the inbox gets a buffer of its own.
-        self.unfinished_bytes = 0  # This is the size of the frame that has begun, before memory is taken for it.
-
-    @property
-    def in_mid_frame(self) -> bool:
-        return self._held > 0
-
-    def receive(self) -> list[Frame]:
-        """Reads once, and returns the frames that are then complete. Raises `EOFError` when the peer has closed."""
-        if self.unfinished_bytes > len(self._buffer):
-            self._buffer = np.empty(self.unfinished_bytes, np.uint8).data
-            self._buffer[: self._held] = self._inbox[: self._held]
-        buffer, frames = self._buffer, []
-        self._held += self._read_into(buffer[self._held : self.limits.frame_bytes])
-        if buffer is not self._inbox:
-            whole = decode(buffer) if self._held == len(buffer) else None
-        else:
-            whole = self._cache.frame(self.limits, self._held) if self._held >= PREFIX.size else None
-        if whole:
-            self._buffer, self._held, self.unfinished_bytes = self._inbox, 0, 0
-            return [whole]
-        while self._held >= PREFIX.size and (size := frame_size(buffer, self.limits)) <= self._held:
-            frames.append(decode(memoryview(bytearray(buffer[:size]))))
-            self._held -= size
-            buffer[: self._held] = buffer[size : size + self._held]
-        self.unfinished_bytes = size if self._held >= PREFIX.size else 0
-        return frames
-
-    def _read_into(self, buffer: memoryview) -> int:
-        try:
-            count = self._socket.recv_into(buffer)
-        except BlockingIOError:
-            return 0
-        if not count:
-            raise EOFError("the connection was closed")
-        return count
-
-
-def send_some(connection: socket.socket, parts: list[Part]) -> bool:
-    """Sends what a non-blocking socket takes, and removes that from `parts`. Returns whether it took anything."""
-    sent = 0
-    try:
-        while parts and (sent := connection.send(parts[0])) == len(parts[0]):
-            del parts[0]
-        if parts:
-            parts[0] = memoryview(parts[0])[sent:]
-    except BlockingIOError:
-        pass
-    return sent > 0
-
-
-def tune(connection: socket.socket) -> None:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in KEEPALIVE.items():
-        connection.setsockopt(socket.IPPROTO_TCP, option, value)
-    connection.setblocking(False)
+    def clear(self) -> None:
+        self._frames, self.header_bytes = {}, 0

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import prometheus_client as prometheus
 
-from ..errors import Unavailable
+from ...errors import Unavailable
 
 if TYPE_CHECKING:
-    from ..combine.host import HostTree
+    from ...combine.host import HostTree
 
 PHASES = ("queue", "relay", "attend", "combine", "reply")
 BUCKETS = [factor * 10.0**power for power in range(-5, 2) for factor in (1, 2.5, 5)]
@@ -31,10 +31,10 @@ class Metrics:
         except OSError as error:
             raise Unavailable(f"cannot listen on {host}:{port} ({error.strerror}): change --metrics-port") from error
 
-    def watch(self, name: str, meaning: str, value: Callable[[], float]) -> None:
+    def add_gauge(self, name: str, meaning: str, value: Callable[[], float]) -> None:
         prometheus.Gauge(name, meaning, **self._common).set_function(value)
 
-    def show_ranks(self, ranks: list[dict[str, Any]]) -> None:
+    def update_ranks(self, ranks: list[dict[str, Any]]) -> None:
         for rank in ranks:
             for key, gauge in self._by_rank.items():
                 gauge.labels(rank["rank"]).set(rank[key])
