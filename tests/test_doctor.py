@@ -35,7 +35,9 @@ def rank(cores, gpu=None, visible="xy", peers="xy", unusable=None):
     return machine.Hardware("a", cores, 2, unusable, gpu, list(visible), [peer for peer in peers if peer != gpu])
 
 
-EIGHT_V100S = [rank([ord(gpu)], gpu, "abcdefgh", "abcd" if gpu < "e" else "efgh") for gpu in "abcdefgh"]
+# NVLink joins each V100 to the others in its group of four, and to one GPU in the other group.
+V100_PEERS = dict(zip("abcdefgh", ["bcde", "acdf", "abdg", "abch", "fgha", "eghb", "efhc", "efgd"], strict=True))
+EIGHT_V100S = [rank([ord(gpu)], gpu, V100_PEERS, peers) for gpu, peers in V100_PEERS.items()]
 
 
 @pytest.mark.parametrize(
@@ -59,12 +61,21 @@ def test_each_finding_has_its_fix(ranks, merges_on_host, expected):
 
 @pytest.mark.parametrize(
     ("listing", "visible", "is_problem"),
-    [("No devices found.", "0", False), ("GPU 0: Tesla V100", "", False), ("GPU 0: Tesla V100", "0", True)],
+    [
+        ("No devices found.", "0", False),
+        ("GPU 0: Tesla V100", "", False),
+        ("NVIDIA-SMI has failed", None, False),
+        ("NVIDIA-SMI has failed", "0", True),
+        ("GPU 0: Tesla V100", "0", True),
+    ],
 )
 def test_gpus_that_the_job_was_not_given_are_no_problem(tmp_path, monkeypatch, listing, visible, is_problem):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {listing}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(machine.resources, "why_no_gpu", lambda: "CUDA sees no device")
     assert any(finding.is_problem for finding in machine.findings([machine.detect("cpu")], True, True)) == is_problem

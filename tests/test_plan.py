@@ -39,7 +39,7 @@ def test_this_machine_is_the_default(tmp_path):
     transformers.LlamaConfig(num_hidden_layers=1, vocab_size=100).save_pretrained(tmp_path)
     output = command_line("plan", f"--model={tmp_path}", "--tokens=1k")
     assert "on this machine" in output
-    assert output.splitlines()[-1].startswith(f"mpirun -n 1 treedecode generate --model {tmp_path} ")
+    assert output.splitlines()[-1].startswith(f"treedecode generate --model {tmp_path} ")
 
 
 def test_token_counts_as_people_write_them():

@@ -1,5 +1,6 @@
 """Runs the sbatch scripts and an interactive shell under a real Slurm."""
 
+import contextlib
 import os
 import pty
 import re
@@ -101,7 +102,7 @@ def test_the_scaling_benchmark_and_the_planned_lines(job, tmp_path):
 COUNT_RANKS = """
 import treedecode
 with treedecode.Engine(device="cpu") as engine:
-    print("engine of", len(engine.stats()["ranks"]))
+    print(f"engine of {len(engine.stats()['ranks'])}")
 """
 
 
@@ -111,15 +112,21 @@ def typed_in_a_shell(srun_options, commands, directory):
     keyboard, terminal = pty.openpty()
     srun = "srun", *srun_options.split(), "--pty", "bash", "--norc"
     os.write(keyboard, f"PATH={shlex.quote(os.path.dirname(sys.executable))}:$PATH; {commands}; exit\n".encode())
-    with open(keyboard), open(terminal) as stdin:
-        return subprocess.check_output(srun, stdin=stdin, cwd=directory, text=True, timeout=120)
+    shown = b""
+    with subprocess.Popen(srun, stdin=terminal, stdout=terminal, stderr=terminal, cwd=directory) as shell:
+        os.close(terminal)
+        with open(keyboard, "rb", 0) as screen, contextlib.suppress(OSError):  # Reading fails once srun has ended.
+            while True:
+                shown += screen.read(4096)
+    assert shell.returncode == 0, shown
+    return shown.decode()
 
 
 def test_commands_in_an_interactive_shell(tmp_path):
-    commands = "python count.py", "mpiexec -n 1 python count.py", "python -m treedecode demo --ranks=3 --tokens=200"
+    commands = "python count.py && mpiexec -n 2 python count.py && python -m treedecode demo --ranks=3 --tokens=200"
     for options in ("-n4 --mpi=none", "-n4 -N2 --mpi=pmi2"):
-        shown = typed_in_a_shell(options, " && ".join(commands[:: 1 if "none" in options else 2]), tmp_path)
-        assert shown.count("engine of 1") == (2 if "none" in options else 1)
+        shown = typed_in_a_shell(options, commands, tmp_path)
+        assert (shown.count("engine of 1"), shown.count("engine of 2")) == (1, 2)
         assert "3 rank(s)" in shown
 
     # Ranks that srun starts from such a shell inherit its variables, but they are real ranks.

@@ -45,7 +45,9 @@ def detect(device: str) -> Hardware:
 
 def _job_has_a_gpu() -> bool:
     """Slurm hides the GPUs that a job did not ask for, through control groups or through CUDA_VISIBLE_DEVICES."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or not shutil.which("nvidia-smi"):
+    # Slurm leaves the variable unset in a job without GPUs, whose node may well have nvidia-smi but no driver.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ else "all")
+    if visible in ("", "-1", "NoDevFiles") or not shutil.which("nvidia-smi"):
         return False
     listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True)
     # A broken driver lists nothing either, but then the output does not say that there are no devices.

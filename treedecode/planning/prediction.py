@@ -119,9 +119,10 @@ def choose(shape: Shape, profile: Profile, tokens: int, cache_dtype: str, ranks:
     fitting = [plan for plan in plans if plan.cache_bytes <= plan.capacity_bytes]
     if not fitting:
         sizes = format_size(plans[-1].cache_bytes), format_size(plans[-1].capacity_bytes)
+        smaller = "fewer tokens" if cache_dtype in ("int8", "float8_e4m3") else "--cache-dtype int8"
         raise InvalidRequest(
             f"--tokens {tokens} would take {sizes[0]} on each of the {most} rank(s), which have room for {sizes[1]}: "
-            "try --cache-dtype int8, or a larger --cluster"
+            f"try {smaller}, or a larger --cluster"
         )
     offered = [plan for plan in fitting if plan.can_be_requested]
     chosen = next((plan for plan in offered if ranks in (None, plan.ranks)), None)

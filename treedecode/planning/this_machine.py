@@ -27,7 +27,7 @@ def measure() -> profile.Profile:
     return dataclasses.replace(
         profile.load("bridges2-h100" if on_gpu else "local"),
         description=f"this machine ({rank['description']})",
-        sbatch="mpirun -n {ranks} treedecode",
+        sbatch="mpirun -n {ranks} treedecode" if on_gpu else "treedecode",  # Open MPI would bind one rank to one core.
         nodes=1,
         ranks_per_node=arrays.cuda.runtime.getDeviceCount() if on_gpu else 1,
         whole_nodes=False,
