@@ -9,6 +9,7 @@ from support import OPTIONS, ROOT, random_options, refused, run
 
 import treedecode
 from treedecode import reference
+from treedecode.combine.cliques import plan_rounds
 from treedecode.engine import resources
 from treedecode.kernels import abi
 from treedecode.sizes import parse_size
@@ -93,9 +94,29 @@ def test_fp8_rounding_agrees_with_ml_dtypes(rng):
         assert np.array_equal(seq.read()[0], rows.astype(ml_dtypes.float8_e4m3fn).astype(np.float32))
 
 
-@pytest.mark.parametrize(("visible", "expected"), [(1, 0), (4, 3)])
-def test_the_gpu_of_the_fourth_rank_of_a_node(visible, expected):
-    assert resources.choose_gpu(3, visible) == expected
+@pytest.mark.parametrize(
+    ("launched", "visible", "expected"),
+    [
+        ([0, 1], 1, 0),
+        ([None, None], 4, 1),
+        ([2, 3], 4, 3),  # the second half of a node
+        ([0, 0], 4, 1),  # a variable left over from an outer launcher
+        ([0, 4], 4, 1),  # Every fourth rank would share one GPU.
+    ],
+)
+def test_the_gpu_of_the_second_rank_of_a_host(launched, visible, expected):
+    assert resources.choose_gpu(1, launched, visible) == expected
+
+
+def reaches(peers):
+    return [[rank == other or str(other) in mine for other in range(len(peers))] for rank, mine in enumerate(peers)]
+
+
+def test_eight_v100s_merge_in_two_rounds():
+    cube_mesh = reaches(["1234", "0235", "0136", "0127", "0567", "1467", "2457", "3456"])
+    assert plan_rounds(cube_mesh) == [[[0, 1, 2, 3], [4, 5, 6, 7]], [[0, 4], [1, 5], [2, 6], [3, 7]]]
+    assert plan_rounds(reaches(["123", "023", "013", "012"])) == [[[0, 1, 2, 3]]]
+    assert plan_rounds(reaches(["1", "0", "3", "2"])) is None
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """What GPU ranks settle when they start."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from support import assert_exact, refused, step_for
+from support import ROOT, assert_exact, refused, step_for
 
 import treedecode
 
@@ -41,6 +43,35 @@ def test_without_peer_access(rng, tmp_path, monkeypatch):
         assert_works(store, rng)
     with refused(treedecode.Unavailable, naming="combine=peer cannot work"):
         treedecode.spawn(2, device="cuda", cache_size="64MiB", combine="peer")
+
+
+def test_gpus_that_are_peers_only_in_groups(rng, tmp_path, monkeypatch):
+    """The four ranks form a ring, in which 0 and 3, and 1 and 2, cannot reach each other."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "from treedecode.combine import cliques\n"
+        "plan_rounds = cliques.plan_rounds\n"
+        "def for_a_ring(reaches):\n"
+        "    rounds = plan_rounds([[a + b != 3 for b in range(4)] for a in range(4)])\n"
+        f"    open('{tmp_path}/rounds', 'w').write(str(len(rounds)))\n"
+        "    return rounds\n"
+        "cliques.plan_rounds = for_a_ring\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}", prepend=":")
+    with treedecode.spawn(4, device="cuda", cache_size="64MiB", combine="peer") as store:
+        assert_works(store, rng)
+    assert (tmp_path / "rounds").read_text() == "2"
+
+
+def test_a_call_from_a_new_thread_sets_no_other_gpu(rng, monkeypatch):
+    from cupy.cuda import runtime
+
+    with treedecode.Engine(device="cuda", cache_size="64MiB") as store, ThreadPoolExecutor(1) as thread:
+        chosen, set_device = [], runtime.setDevice
+        monkeypatch.setattr(runtime, "getDevice", lambda: 5)  # as if the default GPU were another one
+        monkeypatch.setattr(runtime, "setDevice", lambda index: (chosen.append(index), set_device(index)))
+        thread.submit(assert_works, store, rng).result()
+    assert {f"cuda:{index}" for index in chosen} == {store.device}
 
 
 def test_a_cache_larger_than_the_gpu():

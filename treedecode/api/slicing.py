@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InvalidRequest, Unavailable
+from ..errors import Error, InvalidRequest
 from ..kernels.abi import ATTEND_SIGHT_BYTES
 from ..sizes import format_size
 from .driver import Driver, Work, check_range
@@ -17,15 +17,21 @@ from .tensors import Tensor, empty_like
 
 @contextlib.contextmanager
 def upload(driver: Driver, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> Iterator[None]:
-    """With no tokens, this only holds the sequences still."""
-    driver.begin(sequences, layer, tokens, at)
+    """Keeps other writers out, and adds the tokens that the block fills in. With no tokens it is only a lock."""
+    began = True  # Ctrl-C may come just after `begin`, and ending an upload that never began is harmless
     try:
+        try:
+            driver.begin(sequences, layer, tokens, at)
+        except Error:
+            began = False
+            raise
         yield
+        driver.end(sequences, layer, commit=True)
     except BaseException:
-        with contextlib.suppress(Unavailable):  # a lost store drops its uploads by itself
-            driver.end(sequences, layer, commit=False)
+        with contextlib.suppress(Error):  # a lost store drops its uploads by itself
+            if began:
+                driver.end(sequences, layer, commit=False)
         raise
-    driver.end(sequences, layer, commit=True)
 
 
 def _fill(driver: Driver, geometry: Geometry, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CacheFull
 from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
+from ..signals import deferred
 from ..sizes import format_size
 from .placement import NEVER, Seat
 from .pool import Pool
@@ -41,8 +42,10 @@ class Admission:
             self._surely_free -= most
         else:
             self._decide(claims)
-        for shard, start, stop in claims:
-            shard.make_writable(start, stop)
+        if claims:
+            with deferred():
+                for shard, start, stop in claims:
+                    shard.make_writable(start, stop)
 
     def _ask(self, claims: list[Claim]) -> list[Answer]:
         needed = sum(shard.blocks_needed(start, stop) for shard, start, stop in claims)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..kernels.abi import PAGE_TOKENS
 from ..kernels.layout import Layout, divide_up
+from ..signals import deferred
 from .lineage import Branch
 from .placement import Placement
 from .pool import Pool
@@ -99,9 +100,9 @@ class Shard:
         self.writable, self.extent = min(self.writable, length), min(self.extent, divide_up(length, PAGE_TOKENS))
         self.placement = self.placement.cut_to(self.extent)
 
-    def truncate(self, length: int, reserved: int) -> None:
-        self.length, self.reserved, self.branch = length, reserved, self.branch.truncated(length)
-        self.release_beyond(max(length, reserved))
+    def truncate(self, length: int) -> None:
+        self.length, self.reserved, self.branch = length, min(self.reserved, length), self.branch.truncated(length)
+        self.release_beyond(length)
 
     def keep_last(self, tokens: int, hold_pages: bool = False) -> None:
         """Drops all but the last so many tokens. With `hold_pages` the newly dropped keep their pages for now."""
@@ -112,8 +113,9 @@ class Shard:
     def release_before(self, position: int) -> None:
         self.held_from, first = position, self._first_block_from(position)
         if first > self._dropped_blocks:
-            self.pool.release(self.blocks.values[self._dropped_blocks : first])
-            self._dropped_blocks = first
+            with deferred():
+                self.pool.release(self.blocks.values[self._dropped_blocks : first])
+                self._dropped_blocks = first
 
     def _first_block_from(self, position: int) -> int:
         return self.layout.first_block(self.placement.local_tokens(position) // PAGE_TOKENS)

@@ -7,7 +7,7 @@ from ..kernels.cuda.combine import MergeStates
 from ..kernels.cuda.launch import call_on_host
 from ..tracing import traced
 from .host import HostTree
-from .peers import PeerMailboxes
+from .peers import PeerExchange
 
 REGISTER_PORTABLE_AND_MAPPED = 3
 
@@ -25,7 +25,7 @@ class GpuTree:
         )
         self.use(None)
 
-    def use(self, peers: PeerMailboxes | None) -> None:
+    def use(self, peers: PeerExchange | None) -> None:
         self.peers = peers
         self.states_address = peers.states_address if peers else self._slot
 
@@ -33,7 +33,7 @@ class GpuTree:
     def finish_on_gpu(self, stream: int, rows: int, width: int, output: tuple[int, ...]) -> None:
         """On one node this only queues work, so a graph can hold it."""
         if self._one_node and self.peers:
-            self.peers.combine(stream, self.states_address, rows, width, output, 0)
+            self.peers.merge(stream, rows, width, output, 0)
         else:
             self._finish(stream, self.merge_on_gpu(stream, rows, width), rows, width, output)
 
@@ -42,7 +42,7 @@ class GpuTree:
         if not self._one_node:
             self.merge_to_host(stream, rows, width)
         elif self.peers:
-            self.peers.combine(stream, self.states_address, rows, width, abi.NO_OUTPUT, self.peers.merged_address)
+            self.peers.merge(stream, rows, width, abi.NO_OUTPUT, self.peers.merged_address)
             return self.peers.merged_address
         else:
             call_on_host(stream, *self._host.callback(rows, width))
@@ -52,7 +52,7 @@ class GpuTree:
     def merge_to_host(self, stream: int, rows: int, width: int) -> int:
         """Waits for the merged states, and returns their address in host memory."""
         if self.peers:
-            self.peers.combine(stream, self.states_address, rows, width, abi.NO_OUTPUT, self._slot)
+            self.peers.merge(stream, rows, width, abi.NO_OUTPUT, self._slot)
         runtime.streamSynchronize(stream)
         if not self.peers:
             self._host.combine(rows, width)

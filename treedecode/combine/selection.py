@@ -11,7 +11,7 @@ from cupy.cuda import runtime
 from ..errors import Unavailable
 from ..kernels import abi
 from .gpu import GpuTree
-from .peers import PeerMailboxes
+from .peers import PeerExchange
 from .topology import Topology
 
 ROWS, DIMS = 32, 128  # a Llama-8B step
@@ -20,7 +20,7 @@ TIMED_STEPS = 9
 TRIAL_TIMEOUT = 5.0
 
 
-def choose_path(topology: Topology, tree: GpuTree, wanted: str) -> tuple[str, str]:
+def choose_path(topology: Topology, tree: GpuTree, wanted: str, gpu_sharers: int) -> tuple[str, str]:
     """Sets the tree to "peer" or "host", and returns that and why."""
     if wanted == "host":
         return "host", "as asked"
@@ -28,7 +28,7 @@ def choose_path(topology: Topology, tree: GpuTree, wanted: str) -> tuple[str, st
         return "host", "no node has two ranks"
     trial, peers = Trial(topology, tree), None
     try:
-        peers = PeerMailboxes(topology)
+        peers = PeerExchange(topology, gpu_sharers)
         trial.check(peers)
     except Unavailable as error:
         if peers:
@@ -57,7 +57,7 @@ class Trial:
         self._states[:, -2:] = 0  # the signature
         self._out = cupyx.empty_pinned((ROWS, DIMS), np.float32)
 
-    def _load(self, peers: PeerMailboxes | None) -> None:
+    def _load(self, peers: PeerExchange | None) -> None:
         self._tree.use(peers)
         runtime.memcpy(self._tree.states_address, self._states.ctypes.data, self._states.nbytes, runtime.memcpyDefault)
         runtime.deviceSynchronize()
@@ -70,7 +70,7 @@ class Trial:
         self._stream.synchronize()
         return time.perf_counter() - start
 
-    def check(self, peers: PeerMailboxes) -> None:
+    def check(self, peers: PeerExchange) -> None:
         self._load(None)
         self._step()
         expected = self._out.copy()
@@ -83,6 +83,6 @@ class Trial:
             if not all(self._topology.gather(bool(np.allclose(self._out, expected, rtol=1e-5, atol=0)))):
                 raise Unavailable("its trial " + ("timed out" if outcome[0] else "gave a wrong result"))
 
-    def microseconds(self, peers: PeerMailboxes | None) -> float:
+    def microseconds(self, peers: PeerExchange | None) -> float:
         self._load(peers)
         return 1e6 * max(self._topology.gather(statistics.median(self._step() for _ in range(TIMED_STEPS))))

@@ -51,6 +51,12 @@ def launched_ranks() -> int:
     return int(os.environ[variable]) if (variable := _launcher_variable()) else 1
 
 
+def host_rank() -> int | None:
+    """Returns this process's place among those that the launcher started on its host, if the launcher tells."""
+    values = (os.environ.get(name, "") for name in ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"))
+    return next((int(value) for value in values if value.isdigit()), None)
+
+
 def world() -> Any:
     mpi = load_mpi()
     if not mpi.Is_initialized():

@@ -1,5 +1,6 @@
 """The engine's operations. Every rank runs each of them, and they accept or refuse it alike."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -22,6 +23,7 @@ from ..cache.shard import Shard
 from ..combine.topology import Topology
 from ..errors import CacheFull, Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
+from ..signals import deferred
 from ..snapshot.transfer import Steps, Transfer
 from ..tracing import traced
 from .backend import Backend, Placed
@@ -59,6 +61,19 @@ def operation(
     return traced(guarded)
 
 
+def bookkeeping(
+    method: Callable[Concatenate["Core", Arguments], Result],
+) -> Callable[Concatenate["Core", Arguments], Result]:
+    """An operation that Ctrl-C must not cut in two. With several ranks it may wait, and Ctrl-C loses the engine."""
+
+    @functools.wraps(method)
+    def undivided(core: "Core", /, *args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with deferred() if core.topology.size == 1 else contextlib.nullcontext():
+            return method(core, *args, **keywords)
+
+    return operation(undivided)
+
+
 class Core:
     """The `Driver` that does the work."""
 
@@ -92,7 +107,7 @@ class Core:
                 )
         return record
 
-    @operation
+    @bookkeeping
     def create(self, geometry: Geometry, name: str | None, metadata: str) -> int:
         self.catalog.check_room([name], geometry.layers)
         return self.catalog.add(self.catalog.new_record(geometry, name, metadata, self.catalog.next_number))
@@ -148,7 +163,7 @@ class Core:
         self.topology.join_disjoint(v)
         return k, v
 
-    @operation
+    @bookkeeping
     def truncate(self, sequence: int, length: int) -> None:
         self._enter("truncate")
         record = self._record(sequence)
@@ -159,18 +174,24 @@ class Core:
             for shard in record.shards
             if shard.length > length
         ]
-        self._admission.admit([(shard, length, reserved) for shard, reserved in cuts if reserved > length])
-        for shard, reserved in cuts:
-            shard.truncate(length, reserved)
+        for shard, _ in cuts:
+            shard.truncate(length)
         record.torn_at = min(record.torn_at, length)
+        with contextlib.suppress(CacheFull):  # Pages shared with a fork need copies. Without room the reservation ends.
+            self._admission.admit([(shard, length, reserved) for shard, reserved in cuts if reserved > length])
+            for shard, reserved in cuts:
+                shard.reserved = reserved
 
-    @operation
+    @bookkeeping
     def fork(self, sequence: int, length: int | None, name: str | None, metadata: str | None, replace: bool) -> int:
         self._enter("fork")
         if replace and name is None:
             raise InvalidRequest("replace needs the name that the fork is to take over")
         record, replaced = self._record(sequence), self.catalog.number_of(name) if replace else None
-        self.catalog.check_room([None if replace else name], len(record.shards))
+        if replaced is None:
+            self.catalog.check_room([name], len(record.shards))
+        else:
+            self.catalog.check_room([], len(record.shards) - len(self.catalog.get(replaced).shards))
         if length is not None:
             check_within("fork at", length, record)
         fork = record.fork(MAX_TOKENS if length is None else length, name)
@@ -179,7 +200,7 @@ class Core:
             self._release(replaced)
         return self.catalog.add(fork)
 
-    @operation
+    @bookkeeping
     def reserve(self, sequence: int, tokens: int) -> None:
         self._enter("reserve")
         record = self._record(sequence)
@@ -192,7 +213,7 @@ class Core:
             shard.release_beyond(shard.reserved)
         self.backend.synchronize()  # a replay on any stream may follow
 
-    @operation
+    @bookkeeping
     def free(self, sequence: int) -> None:
         self._enter("free")
         self._release(sequence)
@@ -226,7 +247,7 @@ class Core:
         spans = seat.heads(first.q.shape[1]), seat.heads(shard.layout.kv_heads * seat.head_groups)
         return [(entry[0].for_heads(*spans), *entry[1:]) for entry in placed], options.for_heads(spans[0])
 
-    @operation
+    @bookkeeping
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:
         self._enter("a call this large")
         shards = [self._record(sequence).shards[layer] for sequence in sequences]
@@ -235,7 +256,7 @@ class Core:
                 check_not_torn(self.catalog.get(sequence), shard, length)
         self._admission.admit([claim for entry in zip(shards, tokens, at, strict=True) for claim in claims_for(*entry)])
         for shard, count in zip(shards, tokens, strict=True):
-            shard.promised = count
+            shard.filled, shard.promised = 0, count
 
     @operation
     def fill(self, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:
@@ -246,7 +267,7 @@ class Core:
         self.backend.store(shard, shard.length + shard.filled, *self._take_tokens(shard, k, v))
         shard.filled += k.shape[0]
 
-    @operation
+    @bookkeeping
     def end(self, sequences: list[int], layer: int, commit: bool) -> None:
         self.backend.enter(None)
         shards = [self._record(sequence).shards[layer] for sequence in sequences]
@@ -309,13 +330,20 @@ class Core:
             placed, options = self._own_heads(placed, options)
         result = backend.step(placed, options, hash(call) & 0xFFFFFFFF)
         if not backend.capturing:
-            for work, shard, _, _ in placed:
-                if work.k:
-                    shard.length += work.k.shape[0]
-                    record = self.catalog.records[work.sequence]
-                    if record.geometry.retain:
-                        record.drop_old_tokens(work.layer, self._may_checkpoint)
+            try:
+                self._commit(placed)
+            except BaseException:  # After Ctrl-C the whole batch still grows. Deferring signals would cost every step.
+                self._commit(placed)
+                raise
         return result
+
+    def _commit(self, placed: list[Placed]) -> None:
+        for work, shard, length, _ in placed:
+            if work.k:
+                shard.length = length + work.k.shape[0]
+                record = self.catalog.records[work.sequence]
+                if record.geometry.retain:
+                    record.drop_old_tokens(work.layer, self._may_checkpoint)
 
     @operation
     def weights(
@@ -358,13 +386,13 @@ class Core:
         record.live = record.live or self.backend.make_live(record.shards)
         return record.live.address(work.layer)
 
-    @operation
+    @bookkeeping
     def begin_transfer(self, steps: Steps) -> None:
         """`advance_transfer` must follow until it is done. Other operations may come between."""
         self._enter("a save or load")
         self.transfer = Transfer(steps, self.topology.gather)
 
-    @operation
+    @bookkeeping
     def advance_transfer(self, patience: float) -> tuple[bool, Any]:
         """Whether it is done, and its result."""
         self.backend.enter(None)
@@ -380,8 +408,9 @@ class Core:
 
     def _abandon_transfer(self) -> None:
         if self.transfer:
-            self.transfer.abandon()
-            self.transfer = None
+            with deferred():
+                self.transfer.abandon()
+                self.transfer = None
 
     def run_transfer(self, steps: Steps) -> Any:
         try:

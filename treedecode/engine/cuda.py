@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
+from cupy.cuda import driver, runtime
 
 from ..api.driver import Work
 from ..api.options import Options
@@ -15,6 +15,7 @@ from ..cache.placement import Seat
 from ..cache.pool import Table
 from ..cache.record import LiveShards
 from ..cache.shard import Shard
+from ..combine import world
 from ..combine.gpu import GpuTree
 from ..combine.host import HostTree
 from ..combine.selection import choose_path
@@ -47,8 +48,10 @@ class CudaBackend(Backend):
             raise InvalidRequest(f"kernel={settings.kernel} is for CPUs, and these ranks run on GPUs: add device=cpu")
         if settings.threads and topology.rank == 0:
             log.warning("threads has no effect on ranks that run on GPUs")
-        by_rank = resources.choose_gpu(topology.host.rank, runtime.getDeviceCount())
-        self.index = self._callers_index = by_rank if settings.gpu_index is None else settings.gpu_index
+        launched = topology.gather(world.host_rank(), topology.host)
+        by_rank = resources.choose_gpu(topology.host.rank, launched, runtime.getDeviceCount())
+        self.index = by_rank if settings.gpu_index is None else settings.gpu_index
+        self._callers_context = 0
         self.device = f"cuda:{self.index}"
         self.description = topology.together(self._open_device)
         self.streams, self._staging, self._table_memory = Streams(self.index), Staging(), cupy.cuda.MemoryPool()
@@ -59,16 +62,16 @@ class CudaBackend(Backend):
         self._live: list[DeviceShards] = []  # never freed: a graph may outlive its sequence
         self._first_array: GpuTensor | None = None
 
+        bus = cupy.cuda.Device().pci_bus_id
+        sharers = topology.gather(bus, topology.host).count(bus)
         self.gpu_tree = GpuTree(own_tree) if topology.size > 1 else None
         self._tree_with_spares = GpuTree(tree) if tree is not own_tree else None
         self.combine_path = "none", "there is one rank"
         if self.gpu_tree:
-            self.combine_path = choose_path(topology, self.gpu_tree, settings.combine)
+            self.combine_path = choose_path(topology, self.gpu_tree, settings.combine, sharers)
         self._prefill = Prefill(self, self.attention.gpu)
         self.folds, self._striped = Folds(), CudaStripedStep(self)
 
-        bus = cupy.cuda.Device().pci_bus_id
-        sharers = topology.gather(bus, topology.host).count(bus)
         free = runtime.memGetInfo()[0]
         topology.gather(None)  # nobody takes memory before all have looked
         self.capacity = (
@@ -103,9 +106,19 @@ class CudaBackend(Backend):
                 f"for {sharers} rank(s): lower cache_size"
             ) from error
 
+    def _make_current(self) -> None:
+        """Remembers the caller's context, not its device: a new thread has none, and setting device 0 would make one."""
+        if runtime.getDevice() != self.index:
+            self._callers_context = driver.ctxGetCurrent()
+        runtime.setDevice(self.index)
+
+    def _restore_context(self) -> None:
+        if self._callers_context:
+            driver.ctxSetCurrent(self._callers_context)
+            self._callers_context = 0
+
     def enter(self, tensor: Tensor | None) -> None:
-        self._callers_index = runtime.getDevice()
-        runtime.setDevice(self.index)  # also where it seems current: a new thread has no context until this
+        self._make_current()
         if isinstance(tensor, GpuTensor):
             self._first_array, self.capturing = tensor, self.streams.follow(tensor.is_torch)
         else:
@@ -118,9 +131,7 @@ class CudaBackend(Backend):
         if self._staging.used:
             self._staging.used = 0
             runtime.streamSynchronize(self.streams.current)
-        if self._callers_index != self.index:
-            runtime.setDevice(self._callers_index)
-            self._callers_index = self.index
+        self._restore_context()
 
     def synchronize(self) -> None:
         runtime.streamSynchronize(self.streams.current)
@@ -331,14 +342,15 @@ class CudaBackend(Backend):
         return out, lse, (address, lse_address, q.fields[-1], layout.value_dim)
 
     def close(self) -> None:
-        with cupy.cuda.Device(self.index):
-            runtime.deviceSynchronize()
-            for tree in filter(None, (self.gpu_tree, self._tree_with_spares)):
-                tree.close()
+        self._make_current()
+        runtime.deviceSynchronize()
+        for tree in filter(None, (self.gpu_tree, self._tree_with_spares)):
+            tree.close()
         self.attention.close()
         self._prefill.close()
         del self._staging, self._pool, self.gpu_tree, self._tree_with_spares, self._live, self.folds, self._striped
         self._table_memory.free_all_blocks()
+        self._restore_context()
 
 
 def _is_on_gpu(work: Work, options: Options) -> bool:

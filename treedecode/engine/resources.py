@@ -38,8 +38,12 @@ def why_no_gpu() -> str | None:
         return f"CUDA sees no device ({error})"
 
 
-def choose_gpu(host_rank: int, visible_gpus: int) -> int:
-    return host_rank % visible_gpus
+def choose_gpu(host_rank: int, launched: list[int | None], visible_gpus: int) -> int:
+    """`launched` has the places that the launcher gave this engine's ranks on the host. Going by them keeps the
+    engines of several sub-communicators off each other's GPUs."""
+    gpus = [place % visible_gpus for place in launched if place is not None]
+    is_spread = len(gpus) == len(launched) and len(set(gpus)) == min(len(gpus), visible_gpus)
+    return gpus[host_rank] if is_spread else host_rank % visible_gpus
 
 
 def share_of_cores(mine: list[int], everyones: list[list[int]], quota: float | None) -> int:

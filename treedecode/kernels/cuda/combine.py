@@ -1,6 +1,7 @@
 """Launches combine.cu and fold.cu."""
 
 import struct
+from typing import Any
 
 from .. import abi
 from ..layout import divide_up
@@ -43,16 +44,21 @@ class FoldStates:
         self._kernel.launch(stream, (divide_up(32 * warps, THREADS), slots, 1), THREADS)
 
 
-class CombinePeers:
-    def __init__(self, ranks: int) -> None:
-        gpu = current_gpu()
-        self._kernel = Kernel(gpu, SOURCES / "combine.cu", "combine_peers", {}, HEAD.size + PEERS.size)
-        # All blocks must be resident while they wait, and leave room for peers that may share the GPU.
-        self._most_blocks = max(gpu.multiprocessors // (2 * ranks), 1)
+class MergePeers:
+    """`mailboxes` holds one address for each rank, this one's at `place`. `counters` is 8 zeroed bytes."""
 
-    def connect(self, peers: tuple[int, ...]) -> None:
-        """`peers` is a `Peers` of abi.h."""
-        PEERS.pack_into(self._kernel.parameters, HEAD.size, *peers)
+    def __init__(self, mailboxes: list[int], place: int, counters: Any, gpu_sharers: int) -> None:
+        self._mailboxes, self._place, self._counters, gpu = mailboxes, place, counters, current_gpu()
+        self._kernel = Kernel(gpu, SOURCES / "combine.cu", "combine_peers", {}, HEAD.size + PEERS.size)
+        # All blocks must be resident while they wait, and so must those of the ranks that share this GPU.
+        self._most_blocks = max(gpu.multiprocessors // (2 * gpu_sharers), 1)
+
+    def connect(self, failure_address: int, outcome_address: int, timeout: float) -> None:
+        size = len(self._mailboxes)
+        mailboxes = self._mailboxes + [0] * (abi.MAX_PEERS - size)
+        addresses = *mailboxes, self._counters.ptr, failure_address, outcome_address
+        limits = abi.STEP_STATE_BYTES // 4, int(timeout * 1e9)
+        PEERS.pack_into(self._kernel.parameters, HEAD.size, *addresses, *limits, self._place, size)
 
     def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], merged: int) -> None:
         """Writes merged state rows to the address `merged` or, if that is 0, finished rows to `output`."""
