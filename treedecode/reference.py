@@ -87,7 +87,7 @@ def row_errors(result: Any, expected: np.ndarray) -> np.ndarray:
 
 def relative_error(result: Any, expected: np.ndarray) -> float:
     """The error of the worst row, or of the whole result if that is larger. NaN gives NaN, which is below no bound."""
-    whole = row_errors(np.ravel(result), expected.ravel())
+    whole = float(row_errors(np.ravel(result), expected.ravel()))
     return float(np.max(row_errors(result, expected), initial=whole))
 
 

@@ -50,16 +50,15 @@ def test_ctrl_c_leaks_no_pages(engine, rng, retain):
         fork.append(k, v)
         fork.truncate(fork.length() - 5)
         fork.reserve(70)
-        engine.decode([parent, fork], q, k[:2], v[:2])
-        parent.truncate(100)
+        engine.decode([parent, fork], q[:2, None], k[:2, None], v[:2, None], window=8)
         fork.free()
+        parent.truncate(parent.length() - 1)
 
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for _ in range(150):
             parent = engine.create(**GEOMETRY, name="parent", retain=retain)
             q, k, v = step_for(rng, parent, 2, 100)
-            q = q[:2]
             parent.append(k, v)
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 2e-3))

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -21,7 +22,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, attend, generate, status, stop, doctor, plan):
+COMMANDS: list[Callable[..., None]] = [demo, attend, generate, status, stop, doctor, plan]
+for command in COMMANDS:
     app.command()(reporting_errors(command))
 app.add_typer(bench, name="bench")
 for registered in (*app.registered_commands, *bench.registered_commands):

@@ -408,9 +408,8 @@ class Core:
 
     def _abandon_transfer(self) -> None:
         if self.transfer:
-            with deferred():
-                self.transfer.abandon()
-                self.transfer = None
+            self.transfer.abandon()
+            self.transfer = None
 
     def run_transfer(self, steps: Steps) -> Any:
         try:

@@ -107,7 +107,7 @@ class CudaBackend(Backend):
             ) from error
 
     def _make_current(self) -> None:
-        """Remembers the caller's context, not its device: a new thread has none, and setting device 0 would make one."""
+        """Remembers the caller's context. A new thread has none, and going back to its device would create one."""
         if runtime.getDevice() != self.index:
             self._callers_context = driver.ctxGetCurrent()
         runtime.setDevice(self.index)

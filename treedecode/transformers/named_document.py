@@ -107,6 +107,12 @@ class NamedDocument:
 
     def save(self, seq: Sequence, tokens: np.ndarray) -> None:
         hashed, created = max(len(tokens) - LISTED_TOKENS, 0), self.created.isoformat(timespec="seconds")
-        entry = {"format": FORMAT, "model": self._cache.model_identity, "created": created, "tokens": len(tokens)}
-        entry |= {"marks": _prefix_hashes(tokens, _prefix_lengths(hashed)), "last": tokens[hashed:].tolist()}
+        entry = {
+            "format": FORMAT,
+            "model": self._cache.model_identity,
+            "created": created,
+            "tokens": len(tokens),
+            "marks": _prefix_hashes(tokens, _prefix_lengths(hashed)),
+            "last": tokens[hashed:].tolist(),
+        }
         seq.fork(len(tokens), name=self._name, metadata={KEY: entry}, replace=True)
