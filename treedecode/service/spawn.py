@@ -64,7 +64,11 @@ class ServiceProcess:
                 env=launcher.SHARING_CORES | launcher.environment(),
                 start_new_session=True,
             )
-        self.stop = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
+        self._finalizer = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
+
+    def stop(self) -> None:
+        """A client holds this bound method, and so keeps the service from being collected and stopped."""
+        self._finalizer()
 
     def _read_log(self) -> str:
         return self._log.read_text(errors="replace")
