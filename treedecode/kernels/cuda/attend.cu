@@ -1,5 +1,6 @@
 // One rank's whole step in one launch: store the new tokens, attend, and merge over warps and thread blocks.
 // Compiled for a layout, for the attention variants in use, and for the fields of a `Variant` of variants.py.
+#include "recompute.cuh"
 #if STRIPED
 #include "schedule_striped.cuh"
 #elif MAX_BATCH == 1
@@ -103,6 +104,35 @@ DEVICE int skip_hidden_blocks(Scene scene, const Reach& reach, const Shard& shar
   return tile;
 }
 
+// Repairs the warp's states if a hidden infinity or NaN may have reached them; see recompute.cuh.
+DEVICE void repair_states(const Parameters& parameters, int turn, float* states) {
+  // Such a value reaches every row, so it is enough to look at the first.
+  float sum = 0;
+  __syncwarp();
+  UNROLL for (int dim = 0; dim < VALUE_DIM; dim += 32)
+    if (dim + lane_index() < VALUE_DIM) sum += states[dim + lane_index()];
+  if (__builtin_expect(!__any_sync(ALL_LANES, is_non_finite(sum)), 1)) return;
+
+  const Segment segment = schedule.segment(parameters, turn);
+  const Shard& shard = schedule.shard(segment.sequence);
+  const Scene scene = scene_of(parameters, segment.sequence, shard.length);
+  const Reach reach = reach_of(scene, queries.rows[0].token, queries.rows[PADDED_ROWS - 1].token);
+  auto for_each_tile = [&](auto visit) {
+#pragma unroll 1
+    for (int tile = first_tile_of_warp(segment); tile < segment.stop_tile; tile += WARPS * segment.tile_stride) {
+      int position = slot_position(shard.positions, tile * TILE_TOKENS) - scene.length;
+      bool unmasked = how_seen(scene, &reach, position, TILE_TOKENS) == PLAINLY_SEEN;
+      visit(KeyTile{find_tile(parameters, segment, tile), scene, position, unmasked});
+    }
+  };
+  if (!masked_tiles_have_non_finite(for_each_tile)) return;
+#pragma unroll 1
+  for (int row = 0; row < segment.rows; row++)
+    recompute_row<TENSOR_CORES>(scene, queries.rows[row], for_each_tile, [&](int dim, const State& state) {
+      store_state(states + row * STATE_WIDTH, VALUE_DIM, dim, state);
+    });
+}
+
 DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed) {
   const Segment segment = schedule.segment(parameters, turn);
   const Shard& shard = schedule.shard(segment.sequence);
@@ -130,7 +160,9 @@ DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed)
         prefetch_tile(find_tile(parameters, segment, tile + stride));
     });
   }
-  attention.store((float*)warp_states + warp_index() * UNIT_FLOATS);
+  float* states = (float*)warp_states + warp_index() * UNIT_FLOATS;
+  attention.store(states);
+  repair_states(parameters, turn, states);
 }
 
 // Merges `count` states of each row, AT_ONCE in a round, and hands each (row, dim, state) to `emit`. A thread has

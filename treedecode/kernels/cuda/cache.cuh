@@ -85,6 +85,16 @@ struct WarpRow {
     return warp_max(largest);
   }
 
+  // Rounds a query to the 16 bits that the tensor cores get of it.
+  DEVICE void round_as_operand() {
+    int exponent = query_exponent(largest_magnitude());
+    UNROLL for (float& number : x) {
+      float scaled = number * power_of_two(-exponent);
+      scaled = HALF_QUERIES ? from_float16(to_float16(scaled)) : from_bfloat16(to_bfloat16(scaled));
+      number = scaled * power_of_two(exponent);
+    }
+  }
+
   DEVICE void store(char* target, float* scale_target) const {
     float scale = QUANTIZED ? row_scale(largest_magnitude(), DTYPE) : 1;
     if (QUANTIZED && lane_index() <= VALUES_IN_KEYS) scale_target[lane_index()] = scale;

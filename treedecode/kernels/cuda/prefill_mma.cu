@@ -16,13 +16,6 @@ struct Stage {
                         token >= share.fresh_tokens);
     }
   }
-
-  // The whole block calls this.
-  DEVICE void clear_non_finite_values() {
-    for (int i = threadIdx.x; i < KEYS_PER_STEP * VALUE_DIM / 8; i += 32 * WARPS)
-      if (clear_non_finite(((uint4*)values[i / (VALUE_DIM / 8)])[i % (VALUE_DIM / 8)])) cleared = true;
-    __syncthreads();
-  }
 };
 
 extern __shared__ Stage stages[];  // two
@@ -33,26 +26,23 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) prefill(const __grid
   if (more) stages[0].fetch({parameters, walk});
   ThreadRows<KEYS_PER_STEP> rows(parameters, warp_index());
   const int key = lane_index() % 16, dim = lane_index() / 16 * 8;
-  cleared = false;
 
   for (int turn = 0; more; turn ^= 1) {
-    Stage& stage = stages[turn];
+    const Stage& stage = stages[turn];
     const int positions[2] = {walk.position};
-    const bool plain = walk.plain;
+    const bool unmasked = walk.unmasked;
     await_fetches();
     if ((more = walk.next())) stages[turn ^ 1].fetch({parameters, walk});
-    if (!plain) stage.clear_non_finite_values();
 
     float scores[KEYS_PER_STEP / 8][4] = {};
     stage.keys.multiply(rows, scores);
     unsigned weights[KEYS_PER_STEP / 16][4];
-    rows.soften(scores, positions, plain, stage.keys.scales);
+    rows.soften(scores, positions, unmasked, stage.keys.scales);
     rows.prepare(scores, weights);
     UNROLL for (int k = 0; k < KEYS_PER_STEP / 16; k++)
       UNROLL for (int j = 0; j < VALUE_DIM / 8; j += 2)
         mma_twice<HALF_WEIGHTS>(rows.numerator[j], rows.numerator[j + 1], weights[k],
                                 load_matrices<true>(&stage.values[16 * k + key][8 * j + dim]));
   }
-  if (cleared) rows.restore_non_finite();
   rows.deliver();
 }

@@ -36,7 +36,7 @@ class KeyWalk {
 
  public:
   int tile, position;  // where the stretch begins
-  bool plain;
+  bool unmasked;
 
   DEVICE KeyWalk(const Parameters& parameters) : scene(scene_of(parameters)) {
     const Shard& shard = parameters.work.shard;
@@ -63,7 +63,7 @@ class KeyWalk {
     int lane = __ffs(pending) - 1;
     pending &= pending - 1;
     tile = (first + lane) * (KEYS / TILE_TOKENS), position = __shfl_sync(ALL_LANES, lane_position, lane);
-    plain = __shfl_sync(ALL_LANES, lane_seen, lane) == PLAINLY_SEEN;
+    unmasked = __shfl_sync(ALL_LANES, lane_seen, lane) == PLAINLY_SEEN;
     return true;
   }
 };
@@ -99,15 +99,15 @@ class ThreadQueries {
     scale[r] = fmaxf(fabsf(parameters.step.scale) * power_of_two(exponent), 1e-37f);  // -inf times 0 would be NaN
   }
 
-  template <bool PLAIN, int FRAGMENTS>
+  template <bool UNMASKED, int FRAGMENTS>
   DEVICE void shape(float (&scores)[FRAGMENTS][4], const int (&positions)[2], const float* key_scales) const {
     UNROLL for (int j = 0; j < FRAGMENTS; j++)
       UNROLL for (int i = 0; i < 4; i++) {
         int key = 8 * j + 2 * t + i % 2;
-        SeenTile page{nullptr, scene_of(parameters), positions[8 * j / PAGE_TOKENS]};
+        KeyTile page{nullptr, scene_of(parameters), positions[8 * j / PAGE_TOKENS]};
         float score = RESHAPES ? scores[j][i] * (QUANTIZED ? key_scales[key] : 1) * scale[i / 2] : scores[j][i];
         scores[j][i] =
-            page.score<PLAIN>(rows[i / 2], key - 8 * j / PAGE_TOKENS * PAGE_TOKENS, score) * (RESHAPES ? LOG2_E : 1);
+            page.score<UNMASKED>(rows[i / 2], key - 8 * j / PAGE_TOKENS * PAGE_TOKENS, score) * (RESHAPES ? LOG2_E : 1);
       }
   }
 
@@ -121,20 +121,24 @@ class ThreadQueries {
   DEVICE ThreadQueries(const Parameters& parameters, int warp)
       : parameters(parameters), first_row(first_block_row() + 16 * warp + lane_index() / 4) {
     UNROLL for (int r = 0; r < 2; r++) {
-      unsigned index = min(first_row + 8 * r, head_rows(parameters) - 1), group = parameters.group;
-      rows[r] = row_for(scene_of(parameters), index / group, blockIdx.z * group + index % group);
+      rows[r] = row_at(min(first_row + 8 * r, head_rows(parameters) - 1));
       load_query(r);
     }
   }
 
+  DEVICE Row row_at(unsigned index) const {
+    const unsigned group = parameters.group;
+    return row_for(scene_of(parameters), index / group, blockIdx.z * group + index % group);
+  }
+
   DEVICE bool has_row(int r) const { return first_row + 8 * r < head_rows(parameters); }
-  DEVICE long long result_row(int r) const { return (long long)rows[r].token * parameters.step.q_heads + rows[r].head; }
+  DEVICE long long result_row(const Row& row) const { return (long long)row.token * parameters.step.q_heads + row.head; }
 
   // Turns dot products into scores, in place. `positions` are those of the keys' one or two pages.
   template <int FRAGMENTS>
-  DEVICE void score(float (&scores)[FRAGMENTS][4], const int (&positions)[2], bool plain,
+  DEVICE void score(float (&scores)[FRAGMENTS][4], const int (&positions)[2], bool unmasked,
                     const float* key_scales) const {
-    if (!plain) shape<false>(scores, positions, key_scales);
+    if (!unmasked) shape<false>(scores, positions, key_scales);
     else if (RESHAPES) shape<true>(scores, positions, key_scales);
   }
 

@@ -1,24 +1,20 @@
 // The running softmax of both prefill kernels, on fragments of scores.
 #pragma once
 #include "prefill_rows.cuh"
-#include "state.cuh"
+#include "recompute.cuh"
 
 constexpr bool HALF_WEIGHTS = DTYPE == FLOAT16;  // 8-bit values are scaled on the way in, which needs bfloat16's range
 constexpr float WEIGHT_EXPONENT = HALF_WEIGHTS ? 13 : 0;  // lifts small weights clear of float16's underflow
-
-__shared__ bool cleared;  // whether the block has set a stored infinity or NaN to zero; see `restore_non_finite`
-
-// Sets the infinities and NaNs among eight values in shared memory to zero. Returns whether there were any.
-DEVICE bool clear_non_finite(uint4& values) {
-  if (!has_non_finite<HALF_WEIGHTS>(values)) return false;
-  values = without_non_finite<HALF_WEIGHTS>(values);
-  return true;
-}
 
 // The states of a thread's two rows. Their maximum is an exponent of two, which makes a weight one FMA and one ex2.
 template <int KEYS>
 class ThreadRows : public ThreadQueries {
   float max[2] = {LOWEST, LOWEST}, denominator[2] = {};
+
+  DEVICE float* split_state(long long target) const {
+    long long rows_in_all = (long long)parameters.work.query_tokens * parameters.step.q_heads;
+    return parameters.states + (blockIdx.y * rows_in_all + target) * STATE_WIDTH;
+  }
 
   DEVICE void write_row(long long target, const State& state, float factor, int r) const {
     const Output& output = parameters.output;
@@ -27,8 +23,7 @@ class ThreadRows : public ThreadQueries {
         write(8 * j + 2 * t, numerator[j][2 * r] * factor, numerator[j][2 * r + 1] * factor);
     };
     if (parameters.states) {
-      long long rows_in_all = (long long)parameters.work.query_tokens * parameters.step.q_heads;
-      float* row = parameters.states + (blockIdx.y * rows_in_all + target) * STATE_WIDTH;
+      float* row = split_state(target);
       each_pair([&](int dim, float a, float b) { *(float2*)(row + dim) = {a, b}; });
       if (t == 0)
         *(float4*)(row + VALUE_DIM) = {state.max, state.denominator, float_from(parameters.step.signature), 0};
@@ -49,6 +44,40 @@ class ThreadRows : public ThreadQueries {
       });
   }
 
+  DEVICE State with_sink(const State& state, const Row& row) const {
+    const Vector& sinks = parameters.step.sinks;
+    return sinks.data && blockIdx.y == 0 ? merge(state, {vector_number(&sinks, row.head), 1}) : state;
+  }
+
+  // Writes the warp's rows again if a hidden infinity or NaN may have reached them; see recompute.cuh.
+  DEVICE void repair_rows() const {
+    const Scene scene = scene_of(parameters);
+    auto for_each_tile = [&](auto visit) {
+      for (KeyWalk<PAGE_TOKENS> walk(parameters); walk.next();) {
+#pragma unroll 1
+        for (int i = 0; i < PAGE_TILES; i++) {
+          const char* tile = tile_address(parameters.step, parameters.work.shard.blocks, blockIdx.z, walk.tile + i);
+          visit(KeyTile{tile, scene, walk.position + i * TILE_TOKENS, walk.unmasked});
+        }
+      }
+    };
+    if (!masked_tiles_have_non_finite(for_each_tile)) return;
+    __syncwarp();
+    const int warp_first_row = first_row - lane_index() / 4;
+#pragma unroll 1
+    for (int i = 0; i < min(16, head_rows(parameters) - warp_first_row); i++) {
+      // A row with a NaN score is NaN whatever its values are. Skipping it keeps a cache full of NaNs fast.
+      const float sum = i < 8 ? denominator[0] : denominator[1];
+      if (__any_sync(ALL_LANES, lane_index() / 4 == i % 8 && sum != sum)) continue;
+      const Row row = row_at(warp_first_row + i);
+      recompute_row<true>(scene, row, for_each_tile, [&](int dim, State state) {
+        state = with_sink(state, row);
+        if (!parameters.states) finish(parameters.output, result_row(row), dim, state);
+        else store_state(split_state(result_row(row)), VALUE_DIM, dim, state, parameters.step.signature);
+      });
+    }
+  }
+
  public:
   float numerator[VALUE_DIM / 8][4], decay[2];
 
@@ -57,8 +86,8 @@ class ThreadRows : public ThreadQueries {
   }
 
   // Turns dot products into weights, in place.
-  DEVICE void soften(float (&scores)[KEYS / 8][4], const int (&positions)[2], bool plain, const float* key_scales) {
-    score(scores, positions, plain, key_scales);
+  DEVICE void soften(float (&scores)[KEYS / 8][4], const int (&positions)[2], bool unmasked, const float* key_scales) {
+    score(scores, positions, unmasked, key_scales);
     UNROLL for (int r = 0; r < 2; r++) {
       float factor = to_exponent(r), largest = minus_infinity(), sum = 0;
       UNROLL for (auto& fragment : scores) largest = fmaxf(largest, fmaxf(fragment[2 * r], fragment[2 * r + 1]));
@@ -80,29 +109,6 @@ class ThreadRows : public ThreadQueries {
         weights[j / 2][j % 2 * 2 + r] = round_pair<HALF_WEIGHTS>(scores[j][2 * r], scores[j][2 * r + 1]);
   }
 
-  // The tensor cores multiply every value with every row's weight, and zero times an infinity or NaN is NaN. So the
-  // kernels set such values to zero in masked pages. If they found any, they call this slow pass over those pages in
-  // the cache, which gives NaN to the rows that do see them.
-  DEVICE void restore_non_finite() {
-    constexpr unsigned ROUNDS_TO_INFINITY = 0x7f7f8000u;  // in bfloat16, which scaled 8-bit values pass through
-    const Scene scene = scene_of(parameters);
-    for (KeyWalk<PAGE_TOKENS> walk(parameters); walk.next();) {
-      _Pragma("unroll 1") for (int key = 0; key < PAGE_TOKENS && !walk.plain; key++) {
-        const int position = walk.position + key, within = key % TILE_TOKENS;
-        const bool sees[2] = {is_visible(scene, &rows[0], position) != 0, is_visible(scene, &rows[1], position) != 0};
-        if (!sees[0] && !sees[1]) continue;
-        const char* tile =
-            tile_address(parameters.step, parameters.work.shard.blocks, blockIdx.z, walk.tile + key / TILE_TOKENS);
-        const float scale = QUANTIZED ? ((const float*)(tile + SCALES_OFFSET))[2 * within + 1] : 1;
-        UNROLL for (int j = 0; j < VALUE_DIM / 8; j++)
-          UNROLL for (int i = 0; i < 4; i++) {
-            float value = load_item(tile + VALUES_OFFSET + within * VALUE_STRIDE, 8 * j + 2 * t + i % 2, DTYPE) * scale;
-            if (magnitude_bits(value) >= ROUNDS_TO_INFINITY && sees[i / 2]) numerator[j][i] = not_a_number();
-          }
-      }
-    }
-  }
-
   DEVICE void deliver() const {
     UNROLL for (int r = 0; r < 2; r++) {
       float sum = denominator[r];
@@ -110,10 +116,12 @@ class ThreadRows : public ThreadQueries {
       // What the maximum loses in its change of base goes into the sums.
       float natural = sum == 0 ? LOWEST : __fmul_rn(max[r], LN_2);
       float factor = sum == 0 ? 0 : exponential(fminf(fmaf(max[r], LN_2, -natural) + max[r] * LN_2_REST, 8));
-      State state{natural, sum * factor, {factor}};
-      const Vector& sinks = parameters.step.sinks;
-      if (sinks.data && blockIdx.y == 0) state = merge(state, {vector_number(&sinks, rows[r].head), 1});
-      if (has_row(r)) write_row(result_row(r), state, state.numerator.x, r);
+      const State state = with_sink({natural, sum * factor, {factor}}, rows[r]);
+      if (has_row(r)) write_row(result_row(rows[r]), state, state.numerator.x, r);
     }
+    // An infinite or NaN value reaches every row, so it is enough to look at one.
+    float total = 0;
+    UNROLL for (auto& fragment : numerator) total += fragment[0] + fragment[1];
+    if (__builtin_expect(__any_sync(ALL_LANES, is_non_finite(total)), 0)) repair_rows();
   }
 };

@@ -2,13 +2,11 @@
 //
 // One warp has the copy engine bring two pages at a time. Two groups of four warps compute, 64 rows each. A group
 // queues one step's scores with the last step's value product, and takes the softmax while the other group's run.
-// Three more warps clear infinities and NaNs from the values of masked pages, while those wait for their turn.
 #include "barrier.cuh"
 #include "prefill_softmax.cuh"
 #include "wgmma.cuh"
 
 constexpr int KEYS = 2 * PAGE_TOKENS, GROUP_THREADS = 128, LINE_BYTES = 128, LINES = KEY_BYTES / LINE_BYTES;
-constexpr int INSPECTOR_THREADS = GROUP_THREADS - 32;
 static_assert(KEY_DIM == VALUE_DIM && KEY_BYTES % LINE_BYTES == 0 && BLOCK_TILES % PAGE_TILES == 0);
 
 // A ring of buffers for keys or for values. Turns count the steps.
@@ -23,14 +21,11 @@ struct Ring {
 
 // What a step's keys are. A step of one page has it twice, the second time as if stale.
 struct alignas(16) Pages {
-  int positions[2];
-  int masked;        // has a bit for each page that needs masking
-  int fresh_tokens;  // 0 when there are no more steps
+  int positions[2], unmasked, fresh_tokens;  // no fresh tokens: there are no more steps
 };
 
 typedef char Buffer[LINES][KEYS][LINE_BYTES];
 __shared__ Ring key_ring, value_ring;
-__shared__ Barrier inspected[STAGES];  // The groups wait for this before they read values.
 __shared__ Pages pages_of[STAGES];
 extern __shared__ __align__(1024) Buffer buffers[];  // STAGES of keys, then of values
 
@@ -59,10 +54,11 @@ DEVICE void bring_pages(const Parameters& parameters) {
     int tiles[2];
     if (walk.next()) {
       tiles[0] = tiles[1] = pool_tile();
-      pages = {{walk.position, 0}, !walk.plain | 2, min(-walk.position, PAGE_TOKENS)};
-      if (walk.next()) {
+      pages = {{walk.position, 0}, walk.unmasked, min(-walk.position, PAGE_TOKENS)};
+      bool two = walk.next();
+      pages.unmasked &= two && walk.unmasked;
+      if (two) {
         tiles[1] = pool_tile(), pages.positions[1] = walk.position;
-        if (walk.plain) pages.masked &= 1;
         pages.fresh_tokens += min(-walk.position, PAGE_TOKENS);
       }
     }
@@ -78,28 +74,8 @@ DEVICE void bring_pages(const Parameters& parameters) {
   }
 }
 
-// See `restore_non_finite`. Stale slots may hold any bits, so they are cleared too, but need no restoring.
-DEVICE void inspect_values() {
-  constexpr int LINE_CHUNKS = LINE_BYTES / 16, PAGE_CHUNKS = PAGE_TOKENS * LINE_CHUNKS;
-  for (int turn = 0;; turn++) {
-    key_ring.await_filled(turn);
-    const Pages pages = pages_of[turn % STAGES];
-    if (!pages.fresh_tokens) return;
-    key_ring.release(turn);
-    value_ring.await_filled(turn);
-    if (pages.masked) {
-      const int first = pages.masked & 1 ? 0 : PAGE_CHUNKS, stop = pages.masked & 2 ? 2 * PAGE_CHUNKS : PAGE_CHUNKS;
-      for (int i = first + threadIdx.x - 32; i < stop; i += INSPECTOR_THREADS)
-        UNROLL for (auto& line : buffer_of(turn, true))
-          if (clear_non_finite(((uint4*)line)[i]) && i < pages.fresh_tokens * LINE_CHUNKS) cleared = true;
-      fence_shared_for_async();
-    }
-    inspected[turn % STAGES].arrive();
-  }
-}
-
 class Group {
-  enum { TURN_BARRIERS = 1 };
+  enum { TURN_BARRIERS = 1, CLEARING_BARRIER = 3 };
   const int index;
   ThreadRows<KEYS> rows;
   float scores[KEYS / 8][4];
@@ -112,12 +88,10 @@ class Group {
     key_ring.await_filled(turn);
     Pages pages = pages_of[turn % STAGES];
     // The shuffles tell the compiler that the warp agrees.
-    pages.masked = __shfl_sync(ALL_LANES, pages.masked, 0);
+    pages.unmasked = __shfl_sync(ALL_LANES, pages.unmasked, 0);
     pages.fresh_tokens = __shfl_sync(ALL_LANES, pages.fresh_tokens, 0);
     return pages;
   }
-
-  DEVICE void await_values(int turn) { inspected[turn % STAGES].wait(turn / STAGES % 2); }
 
   DEVICE void queue_scores(int turn) {
     unsigned long long keys = describe_matrix(shared_address(buffer_of(turn, false)), 16);
@@ -134,6 +108,16 @@ class Group {
     end_products();
   }
 
+  // A weight of zero would not silence a stale NaN. Only the last step can have any. Both groups call this.
+  DEVICE void clear_stale_values(int turn, int fresh_tokens) {
+    for (int line = 0; line < LINES; line++)
+      for (int i = fresh_tokens * LINE_BYTES / 16 + threadIdx.x - GROUP_THREADS; i < KEYS * LINE_BYTES / 16;
+           i += 2 * GROUP_THREADS)
+        ((uint4*)buffer_of(turn, true)[line])[i] = {};
+    fence_shared_for_async();
+    asm volatile("bar.sync %0, 256;" ::"n"((int)CLEARING_BARRIER) : "memory");
+  }
+
  public:
   DEVICE Group(const Parameters& parameters, int warp) : index(warp / 4), rows(parameters, warp) {}
 
@@ -143,30 +127,31 @@ class Group {
       queue_scores(0);
       await_products<0>(scores);
       key_ring.release(0);
-      rows.soften(scores, pages.positions, !pages.masked, nullptr);
+      rows.soften(scores, pages.positions, pages.unmasked, nullptr);
       rows.prepare(scores, weights);
       if (index == 1) pass_tensor_cores();
 
-      int turn = 0;
+      int turn = 0, fresh_tokens = pages.fresh_tokens;
       for (pages = await_keys(1); pages.fresh_tokens; turn++) {
-        await_values(turn);
+        value_ring.await_filled(turn);
         await_tensor_cores();
         queue_scores(turn + 1);
         queue_values(turn);
         pass_tensor_cores();
         await_products<1>(scores);
         key_ring.release(turn + 1);
-        rows.soften(scores, pages.positions, !pages.masked, nullptr);
+        rows.soften(scores, pages.positions, pages.unmasked, nullptr);
+        fresh_tokens = pages.fresh_tokens;
         pages = await_keys(turn + 2);  // its loop also keeps the assembler from moving the next wait above the softmax
         await_products<0>(rows.numerator);
         value_ring.release(turn);
         rows.prepare(scores, weights);
       }
       if (index == 0) await_tensor_cores();  // takes the other group's last pass
-      await_values(turn);
+      value_ring.await_filled(turn);
+      if (fresh_tokens < KEYS) clear_stale_values(turn, fresh_tokens);
       queue_values(turn);
       await_products<0>(rows.numerator);
-      if (__builtin_expect(cleared, 0)) rows.restore_non_finite();
     }
     rows.deliver();
   }
@@ -174,11 +159,9 @@ class Group {
 
 extern "C" __global__ void __launch_bounds__(3 * GROUP_THREADS, 1)
     prefill(const __grid_constant__ Parameters parameters) {
-  if (const int stage = threadIdx.x; stage < STAGES) {
-    key_ring.filled[stage].start(1), key_ring.emptied[stage].start(2 * GROUP_THREADS + INSPECTOR_THREADS);
-    value_ring.filled[stage].start(1), value_ring.emptied[stage].start(2 * GROUP_THREADS);
-    inspected[stage].start(INSPECTOR_THREADS);
-    cleared = false;
+  if (threadIdx.x < 2 * STAGES) {
+    Ring& ring = threadIdx.x % 2 ? value_ring : key_ring;
+    ring.filled[threadIdx.x / 2].start(1), ring.emptied[threadIdx.x / 2].start(2 * GROUP_THREADS);
     fence_shared_for_async();
   }
   __syncthreads();
@@ -186,7 +169,6 @@ extern "C" __global__ void __launch_bounds__(3 * GROUP_THREADS, 1)
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == 0) bring_pages(parameters);
-    else inspect_values();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     Group(parameters, warp - 4).run();

@@ -21,20 +21,22 @@ DEVICE float capped(const Step& step, float score) {
 }
 
 // A tile on its way through a warp.
-struct SeenTile {
+struct KeyTile {
   const char* address;
   Scene scene;
   int position;  // of its first token, from the sequence's end
-  bool plain;
+  bool unmasked;
 
   DEVICE bool is_stale(int token) const { return position + token >= 0; }
-  DEVICE bool shows(const Row& row, int token) const { return is_visible(scene, &row, position + token); }
+  DEVICE float stored_scale(int token, bool of_value) const {
+    return QUANTIZED ? ((const float*)(address + SCALES_OFFSET))[2 * token + of_value] : 1;
+  }
 
-  // For a scaled dot product. Callers branch on `plain` once, outside their loops.
-  template <bool PLAIN>
+  // For a scaled dot product. Callers branch on `unmasked` once, outside their loops.
+  template <bool UNMASKED>
   DEVICE float score(const Row& row, int token, float product) const {
     float score = capped(*scene.step, product);
-    if (!PLAIN) return biased(scene, &row, position + token, score);
+    if (!UNMASKED) return biased(scene, &row, position + token, score);
     return ALIBI ? score + alibi_bias(&row, position + token) : score;
   }
 };

@@ -40,25 +40,6 @@ DEVICE unsigned widen_codes(unsigned codes, int half) {
   return pair;
 }
 
-// Gives 2.0, whose bits are the same in both 16-bit formats, for each infinity or NaN of a pair, and 0 for the rest.
-template <bool HALF>
-DEVICE unsigned mark_non_finite(unsigned pair) {
-  constexpr unsigned EXPONENTS = HALF ? 0x7c007c00u : 0x7f807f80u;
-  return ((pair & EXPONENTS) + (0x80008000u - EXPONENTS)) >> 1 & 0x40004000u;  // Only a full exponent carries.
-}
-
-template <bool HALF>
-DEVICE bool has_non_finite(const uint4& chunk) {
-  auto mark = [](unsigned pair) { return mark_non_finite<HALF>(pair); };
-  return mark(chunk.x) | mark(chunk.y) | mark(chunk.z) | mark(chunk.w);
-}
-
-template <bool HALF>
-DEVICE uint4 without_non_finite(const uint4& chunk) {
-  auto clear = [](unsigned pair) { return pair & ~((mark_non_finite<HALF>(pair) >> 14) * 0xffffu); };
-  return {clear(chunk.x), clear(chunk.y), clear(chunk.z), clear(chunk.w)};
-}
-
 DEVICE unsigned word(const uint4& chunk, int i) {
   return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w;
 }

@@ -51,8 +51,7 @@ class WarpAttention {
   const Queries& queries;
   float query[ROWS][Key::COUNT], max[ROWS], denominator[ROWS] = {}, numerator[ROWS][Value::COUNT] = {};
 
-  template <bool PLAIN>
-  DEVICE void attend_tokens(const SeenTile& tile, int first_token) {
+  DEVICE void attend_tokens(const KeyTile& tile, int first_token) {
     Key keys[TEAM_TOKENS];
     Value values[TEAM_TOKENS];
     float2 scales[TEAM_TOKENS];
@@ -71,9 +70,18 @@ class WarpAttention {
         UNROLL for (int distance = 1; distance < TEAM_LANES; distance *= 2) score += from_lane_xor(score, distance);
         score = __fmul_rn(score * scales[j].x, queries.scale[row]);
       }
-    UNROLL for (int j = 0; j < TEAM_TOKENS; j++)
-      UNROLL for (int row = 0; row < ROWS; row++)
-        scores[j][row] = tile.score<PLAIN>(queries.rows[row], token(j), scores[j][row]);
+    if (tile.unmasked) {
+      UNROLL for (int j = 0; j < TEAM_TOKENS; j++)
+        UNROLL for (int row = 0; row < ROWS; row++)
+          scores[j][row] = tile.score<true>(queries.rows[row], token(j), scores[j][row]);
+    } else {
+      UNROLL for (int j = 0; j < TEAM_TOKENS; j++) {
+        UNROLL for (int row = 0; row < ROWS; row++)
+          scores[j][row] = tile.score<false>(queries.rows[row], token(j), scores[j][row]);
+        // A weight of zero would not silence a stale NaN.
+        if (tile.is_stale(token(j))) values[j] = {}, scales[j].y = 1;
+      }
+    }
 
     UNROLL for (int row = 0; row < ROWS; row++) {
       float raised = max[row];
@@ -85,7 +93,6 @@ class WarpAttention {
     }
     UNROLL for (int j = 0; j < TEAM_TOKENS; j++)
       UNROLL for (int row = 0; row < ROWS; row++) {
-        if (!PLAIN && scores[j][row] == minus_infinity() && !tile.shows(queries.rows[row], token(j))) continue;
         float weight = exponential(scores[j][row] - max[row]);
         denominator[row] += weight;
         UNROLL for (int i = 0; i < Value::COUNT; i++) numerator[row][i] += weight * scales[j].y * values[j][i];
@@ -101,12 +108,9 @@ class WarpAttention {
   }
 
   template <class Hook>
-  DEVICE void attend(const SeenTile& tile, Hook after_loads) {
+  DEVICE void attend(const KeyTile& tile, Hook after_loads) {
 #pragma unroll 1
-    for (int token = 0; token < TILE_TOKENS; token += TEAM_TOKENS * TEAMS) {
-      if (tile.plain) attend_tokens<true>(tile, token);
-      else attend_tokens<false>(tile, token);
-    }
+    for (int token = 0; token < TILE_TOKENS; token += TEAM_TOKENS * TEAMS) attend_tokens(tile, token);
     after_loads();
   }
 

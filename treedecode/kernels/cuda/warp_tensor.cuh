@@ -67,43 +67,24 @@ class WarpAttention {
     return x;
   }
 
-  DEVICE void load_keys(const SeenTile& tile, int j, uint4 (&keys)[2]) const {
+  DEVICE void load_keys(const KeyTile& tile, int j, uint4 (&keys)[2]) const {
     UNROLL for (int i = 0; i < 2; i++) {
       const char* chunk = tile.address + (g + 8 * i) * KEY_BYTES + (4 * j + t) * 16;
       keys[i] = KEY_CHUNKS % 4 == 0 || 4 * j + t < KEY_CHUNKS ? load_from_tile<uint4>(chunk) : uint4{};
     }
   }
 
-  DEVICE void load_values(const SeenTile& tile, int j, uint4 (&values)[4]) const {
+  DEVICE void load_values(const KeyTile& tile, int j, uint4 (&values)[4]) const {
     UNROLL for (int i = 0; i < 4; i++) {
       const char* chunk = tile.address + VALUES_OFFSET + value_token(i) * VALUE_STRIDE + (8 * j + g) * 16;
       values[i] = VALUE_CHUNKS % 8 == 0 || 8 * j + g < VALUE_CHUNKS ? load_from_tile<uint4>(chunk) : uint4{};
     }
   }
 
-  // The tensor cores multiply every value with every row's weight, and zero times an infinity or NaN is NaN. So in a
-  // masked tile such values become zero, and the rows that do see them get their NaN here.
-  DEVICE void isolate_non_finite(const SeenTile& tile, int j, uint4 (&v)[4]) {
-    bool found = false;
-    UNROLL for (int i = 0; i < 4; i++) {
-      if (tile.is_stale(value_token(i))) v[i] = {};
-      found |= !QUANTIZED && has_non_finite<HALF_QUERIES>(v[i]);  // Stored 8-bit codes are finite.
-    }
-    if (__builtin_expect(QUANTIZED || !__any_sync(ALL_LANES, found), 1)) return;
-    UNROLL for (int n = 0; n < ROW_TILES; n++) {
-      auto sees = [&](int entry, int token) { return tile.shows(queries.rows[row(n, entry)], token); };
-      unsigned visible[2];
-      UNROLL for (int i = 0; i < 2; i++) visible[i] = round_and_transpose(sees(0, g + 8 * i), sees(1, g + 8 * i));
-      UNROLL for (int pair = 0; pair < CHUNK_PAIRS; pair++) {
-        auto marks = [&](int i, int dim) { return mark_non_finite<HALF_QUERIES>(token_pair(v[i], v[i + 1], dim)); };
-        float counts[4] = {};
-        mma<HALF_QUERIES>(counts, marks(0, 2 * pair), marks(0, 2 * pair + 1), marks(2, 2 * pair),
-                          marks(2, 2 * pair + 1), visible[0], visible[1]);
-        UNROLL for (int i = 0; i < 4; i++)
-          if (counts[i] > 0) numerator[n][j][pair][i] = not_a_number();
-      }
-    }
-    UNROLL for (uint4& chunk : v) chunk = without_non_finite<HALF_QUERIES>(chunk);
+  // A weight of zero would not silence a stale NaN.
+  DEVICE void clear_stale(const KeyTile& tile, uint4 (&values)[4]) const {
+    UNROLL for (int i = 0; i < 4; i++)
+      if (tile.is_stale(value_token(i))) values[i] = {};
   }
 
   DEVICE void add_products(const uint4 (&keys)[2], int j, float (&scores)[ROW_TILES][4]) const {
@@ -124,12 +105,12 @@ class WarpAttention {
                           weights[n][1]);
   }
 
-  template <bool PLAIN>
-  DEVICE void shape(const SeenTile& tile, const float2 (&scales)[2], float (&scores)[ROW_TILES][4]) const {
+  template <bool UNMASKED>
+  DEVICE void shape(const KeyTile& tile, const float2 (&scales)[2], float (&scores)[ROW_TILES][4]) const {
     UNROLL for (int n = 0; n < ROW_TILES; n++)
       UNROLL for (int i = 0; i < 4; i++) {
         float product = scores[n][i] * scales[i / 2].x * queries.scale[row(n, i)];
-        scores[n][i] = tile.score<PLAIN>(queries.rows[row(n, i)], g + 8 * (i / 2), product);
+        scores[n][i] = tile.score<UNMASKED>(queries.rows[row(n, i)], g + 8 * (i / 2), product);
       }
   }
 
@@ -174,7 +155,7 @@ class WarpAttention {
 
   // `after_loads` runs once the tile is no longer needed where it lies.
   template <class Hook>
-  DEVICE void attend(const SeenTile& tile, Hook after_loads) {
+  DEVICE void attend(const KeyTile& tile, Hook after_loads) {
     uint4 keys[KEY_LOADS][2], values[VALUE_LOADS][4];
     float2 scales[2] = {{1, 1}, {1, 1}};
     if constexpr (QUANTIZED)
@@ -191,30 +172,25 @@ class WarpAttention {
       if (WIDE) load_keys(tile, j, keys[j]);
       add_products(keys[j], j, scores);
     }
-    float log2_scales[2] = {QUANTIZED ? __log2f(scales[0].y) : 0, QUANTIZED ? __log2f(scales[1].y) : 0};
-    if (tile.plain) {
+    if (tile.unmasked) {
       shape<true>(tile, scales, scores);
     } else {
       shape<false>(tile, scales, scores);
-      // A NaN scale becomes a huge one. A hidden weight then stays zero, and a visible one overflows in `store`.
-      if (QUANTIZED) UNROLL for (float& log2_scale : log2_scales) log2_scale = fminf(log2_scale, 1e30f);
-      if (!WIDE) UNROLL for (int j = 0; j < VALUE_LOADS; j++) isolate_non_finite(tile, j, values[j]);
+      UNROLL for (int i = 0; i < 2; i++)
+        if (tile.is_stale(g + 8 * i)) scales[i].y = 1;
+      if (!WIDE) UNROLL for (auto& chunks : values) clear_stale(tile, chunks);
     }
 
+    const float log2_scales[2] = {QUANTIZED ? __log2f(scales[0].y) : 0, QUANTIZED ? __log2f(scales[1].y) : 0};
     unsigned weights[ROW_TILES][2];
     UNROLL for (int n = 0; n < ROW_TILES; n++) {
       soften(n, scores[n], log2_scales);
       UNROLL for (int i = 0; i < 2; i++) weights[n][i] = round_and_transpose(scores[n][2 * i], scores[n][2 * i + 1]);
     }
-    auto add_all_values = [&](bool isolate) {
-      UNROLL for (int j = 0; j < VALUE_LOADS; j++) {
-        if (WIDE) load_values(tile, j, values[j]);
-        if (isolate) isolate_non_finite(tile, j, values[j]);
-        add_values(values[j], j, weights);
-      }
-    };
-    if (WIDE && !tile.plain) add_all_values(true);  // A branch inside the loop would keep its loads from overlapping.
-    else add_all_values(false);
+    UNROLL for (int j = 0; j < VALUE_LOADS; j++) {
+      if (WIDE) load_values(tile, j, values[j]), clear_stale(tile, values[j]);
+      add_values(values[j], j, weights);
+    }
     if (WIDE) after_loads();
   }
 

@@ -17,12 +17,8 @@ __shared__ float queries[ROWS][round_up(KEY_DIM, 32)];
 // The log-sum-exp must be that of these very scores, so the queries are rounded as its kernel rounded them.
 DEVICE void load_query(const Parameters& parameters, const Row& row, float* target) {
   WarpRow<KEY_DIM> query(parameters.work.q, row.token, row.head, parameters.step.head_dim);
-  int exponent = query_exponent(query.largest_magnitude());
-  UNROLL for (int i = 0; i < query.COUNT; i++) {
-    float x = query.x[i] * power_of_two(-exponent);
-    x = HALF_QUERIES ? from_float16(to_float16(x)) : from_bfloat16(to_bfloat16(x));
-    target[query.dim(i)] = TENSOR_CORES ? x * power_of_two(exponent) : query.x[i];
-  }
+  if (TENSOR_CORES) query.round_as_operand();
+  UNROLL for (int i = 0; i < query.COUNT; i++) target[query.dim(i)] = query.x[i];
 }
 
 extern "C" __global__ void __launch_bounds__(PAGE_TOKENS) weights(const __grid_constant__ Parameters parameters) {

@@ -39,22 +39,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) weights(const __grid
   const ThreadQueries queries(parameters, warp);
   float log_sums[2];
   UNROLL for (int r = 0; r < 2; r++) {
-    log_sums[r] = parameters.output.lse[queries.result_row(r)] * LOG2_E;
-    long long start = queries.result_row(r) * parameters.output.value_dim;
+    log_sums[r] = parameters.output.lse[queries.result_row(queries.rows[r])] * LOG2_E;
+    long long start = queries.result_row(queries.rows[r]) * parameters.output.value_dim;
     if (queries.t == 0) memory->row_starts[warp][line + 8 * r] = queries.has_row(r) ? start : -1;
   }
 
   for (int turn = 0; more; turn ^= 1) {
     const KeyStage& stage = memory->stages[turn];
     const int positions[2] = {walk.position};
-    const bool plain = walk.plain;
+    const bool unmasked = walk.unmasked;
     await_fetches();
     if ((more = walk.next())) memory->stages[turn ^ 1].fetch({parameters, walk});
     if (first_block_row() + 16 * warp >= head_rows(parameters)) continue;
 
     float scores[KEYS_PER_STEP / 8][4] = {};
     stage.multiply(queries, scores);
-    queries.score(scores, positions, plain, stage.scales);
+    queries.score(scores, positions, unmasked, stage.scales);
     UNROLL for (int r = 0; r < 2; r++) {
       auto weight = [&](float score) {
         float exponent = score * queries.to_exponent(r) - log_sums[r];
