@@ -6,7 +6,7 @@ from support import ROOT
 
 # Each imports only from those after it.
 ORDER = """__main__ serve cli bench diagnosis planning transformers __init__ service engine snapshot combine cache layer
-patterns api settings kernels reference tracing sizes checks errors version""".split()  # noqa: SIM905
+patterns api settings kernels reference tracing signals sizes checks errors version""".split()  # noqa: SIM905
 
 
 def test_no_package_imports_from_one_above_it():
