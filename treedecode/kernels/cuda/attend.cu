@@ -16,6 +16,9 @@
 
 constexpr int THREADS = 32 * WARPS, UNIT_FLOATS = ROWS * STATE_WIDTH;
 constexpr int SHORT_BLOCK_TILES = (1 << 20) / TILE_BYTES;
+// Stripes come in several waves, and a second block on an SM fills the gaps between them. Where two fit, this keeps
+// the compiler from taking the registers that the second one needs.
+constexpr int BLOCKS_PER_SM = STRIPED && COPY_ENGINE && WARPS <= 8 && ROWS <= 8 && VALUE_DIM <= 128 ? 2 : 1;
 static_assert(MAX_BATCH <= THREADS);
 
 __shared__ Schedule schedule;
@@ -231,7 +234,8 @@ DEVICE void advance_live_shards(const Parameters& parameters) {
     advance_live_shard(parameters.works[sequence], schedule.shard(sequence));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Parameters parameters) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    attend(const __grid_constant__ Parameters parameters) {
   if (STARTS_EARLY && warp_index() == WARPS - 2) schedule.prefetch_first_tiles(parameters);
   TileFeed feed((char*)warp_states + WARPS * UNIT_FLOATS * 4);
   wait_for_previous_kernel();
