@@ -5,7 +5,7 @@ import ast
 from support import ROOT
 
 # Each imports only from those after it.
-ORDER = """__main__ serve cli bench diagnosis planning transformers __init__ service engine snapshot combine cache layer
+ORDER = """__main__ serve cli bench planning diagnosis transformers __init__ service engine snapshot combine cache layer
 patterns api settings kernels reference tracing signals sizes checks errors version""".split()  # noqa: SIM905
 
 
