@@ -39,13 +39,18 @@ def normal(rng, shape, cache_dtype="float32"):
     return rng.standard_normal(shape, np.float32).astype(input_dtype(cache_dtype))
 
 
-def tokens_for(rng, seq, count):
-    k, v = (normal(rng, (count, seq.kv_heads, dim), seq.dtype) for dim in (seq.head_dim, seq.value_dim))
+def sizes_of(seq, layer):
+    return [size[layer] if isinstance(size, tuple) else size for size in (seq.kv_heads, seq.head_dim, seq.value_dim)]
+
+
+def tokens_for(rng, seq, count, layer=0):
+    kv_heads, *dims = sizes_of(seq, layer)
+    k, v = (normal(rng, (count, kv_heads, dim), seq.dtype) for dim in dims)
     return k, None if seq.values_in_keys else v
 
 
-def step_for(rng, seq, q_heads, count=1):
-    return normal(rng, (count, q_heads, seq.head_dim), seq.dtype), *tokens_for(rng, seq, count)
+def step_for(rng, seq, q_heads, count=1, layer=0):
+    return normal(rng, (count, q_heads, sizes_of(seq, layer)[1]), seq.dtype), *tokens_for(rng, seq, count, layer)
 
 
 def column(values):
@@ -145,7 +150,7 @@ def filled(store, rng, tokens, **keywords):
 
 def grow(seq, rng, tokens):
     for layer in range(seq.layers):
-        seq.append(*tokens_for(rng, seq, tokens), layer)
+        seq.append(*tokens_for(rng, seq, tokens, layer), layer)
 
 
 def contents(seq):

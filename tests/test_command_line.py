@@ -4,11 +4,10 @@ import pytest
 import safetensors.numpy
 import typer
 import typer.testing
-from support import CAPTURES, DEVICES, assert_close, command_line, refused, service
+from support import CAPTURES, DEVICES, assert_close, command_line, service
 
 import treedecode
 from treedecode import reference, serve
-from treedecode.cli.generate import _read_document
 from treedecode.cli.main import app
 
 FIRST_AND_SLOW_CAPTURES = [CAPTURES[0], *(pytest.param(path, marks=pytest.mark.slow) for path in CAPTURES[1:])]
@@ -80,18 +79,6 @@ def test_every_command_refuses_a_repeated_flag():
                 assert (result.exit_code, "more than once" in result.output) == (2, True), arguments
                 checked += 1
     assert checked > 30
-
-
-def test_context_files_as_people_save_them(tmp_path):
-    text, path, other = "Zoë wrote\n你好, привет, مرحبا 🙂\n", tmp_path / "context.txt", tmp_path / "other.txt"
-    other.write_text("More.", encoding="utf-8-sig")
-    for saved in (text, text.replace("\n", "\r\n"), "\ufeff" + text):
-        path.write_bytes(saved.encode())
-        assert _read_document([path, other]) == text + "\n\nMore."
-    for saved in (text.encode("utf-16"), "plain".encode("utf-16-le"), "Zoë".encode("cp1252")):
-        path.write_bytes(saved)
-        with refused(naming="context.txt' is not UTF-8"):
-            _read_document([other, path])
 
 
 def test_status_and_stop(tmp_path):

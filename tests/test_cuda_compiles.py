@@ -19,6 +19,7 @@ from treedecode.kernels.layout import Layout
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 
+from treedecode.kernels.cuda import product  # noqa: E402
 from treedecode.kernels.cuda.compiler import SOURCES, compile_source  # noqa: E402
 from treedecode.kernels.cuda.prefill import choose_prefill, choose_weights  # noqa: E402
 
@@ -80,6 +81,7 @@ def test_wgmma(dtype, dim, hooks, tmp_path, monkeypatch):
 def test_combine(arch):
     assert_compiles("combine.cu", arch, {})
     assert_compiles("fold.cu", arch, {})
+    assert_compiles("addends.cu", arch, {})
 
 
 def test_fingerprint(arch):
@@ -113,3 +115,18 @@ def test_every_variant_fits_its_gpu():
         if uses_tensor_cores(layout, gpu, portable=False) and not layout.values_in_keys:
             assert choose_prefill(layout, gpu).shared_bytes <= gpu.shared_bytes
             assert choose_weights(layout).shared_bytes <= gpu.shared_bytes
+
+
+def test_the_fused_step(arch):
+    shapes = [
+        product.ProductShape(product.QKV, 2, 4096, 1, norm=True, head_dim=128),
+        product.ProductShape(product.GATED, 1, 2048, 2, norm=True, top_k=8),
+        product.ProductShape(product.RESIDUAL, 0, 0, 8),
+    ]
+    for shape in shapes:
+        assert_compiles("product.cu", arch, product.product_defines(shape))
+    assert_compiles("head_norm.cu", arch, {"DTYPE": 2, "HEAD_DIM": 128})
+    assert_compiles("gate.cu", arch, {"DTYPE": 2, "HEAD_DIM": 2})
+    assert_compiles("route.cu", arch, {"DTYPE": 0, "HEAD_DIM": 2, "EXPERTS": 128, "TOP_K": 8})
+    for name in ("host_merge.cu", "addends.cu"):
+        assert_compiles(name, arch, {})

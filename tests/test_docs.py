@@ -1,4 +1,4 @@
-"""Every Python example in the docs runs."""
+"""Every Python example in the docs runs. Those that need a model server run in serving/test_commands.py."""
 
 import re
 import sys
@@ -10,6 +10,7 @@ EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{index}", marks=[pytest.mark.gpu] if "import cupy" in code else [])
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "import openai" not in code
 ]
 
 

@@ -18,12 +18,12 @@ def test_a_sound_job(device):
 def test_a_wrong_kernel_is_found():
     program = """
 from treedecode.cli.main import app
-from treedecode.engine.cpu import CpuBackend
-step = CpuBackend.step
+from treedecode.engine.cpu.backend import CpuBackend
+step = CpuBackend.run
 def faulty(backend, *arguments):
     out, lse = step(backend, *arguments)
     return out * (1.001 if backend.instruction_set == "portable" else 1), lse
-CpuBackend.step = faulty
+CpuBackend.run = faulty
 app(["doctor", "--device=cpu"])
 """
     output = run([sys.executable, "-c", program], succeeds=False)

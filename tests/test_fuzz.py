@@ -32,8 +32,8 @@ NUMBERS = [-1, 0, 1, 2, 3, 64, 4096, 1 << 30, 1 << 31, (1 << 63) - 1, 0.5, 1e300
 ODD_VALUES = [*NUMBERS, None, True, False, "", "bool", "int32", "../x", "é" * 300, [], {}, [[]], [None], {"a": 1}]
 TOKENS, TARGET = [["float32", [1, 1, 1]]], {"sequences": [0], "layer": 0}
 SCALARS = {"scale": 0.5, "causal": True, "return_lse": True, "window": 3, "softcap": 2.0}
-SIGHT = {"sights": [[True, True, True, 64, 0]], "alibi": True, "sinks": True}
-SIGHT_ARRAYS = [["float32", [1]], ["float32", [1]], ["bool", [1, 1, 1]], ["int32", [1]], ["bool", [1, 1]]]
+MASKING = {"sights": [[True, True, True, 64, 0]], "alibi": True, "sinks": True}
+MASKING_ARRAYS = [["float32", [1]], ["float32", [1]], ["bool", [1, 1, 1]], ["int32", [1]], ["bool", [1, 1]]]
 READING = {"sequences": [0], "works": [[0, None, None]], "options": {}}
 WHOLE_GEOMETRY = GEOMETRY | {"layers": 1, "value_dim": 1, "retain": [3], "values_in_keys": False, "reproducible": False}
 BEGIN = {"op": "begin", **TARGET, "tokens": [1], "at": [2]}
@@ -44,7 +44,7 @@ REQUESTS = [
     {"op": "append", **TARGET, "at": 2, "arrays": TOKENS * 2},
     {"op": "decode", **READING, "works": [[0, 2, None]], "options": SCALARS, "arrays": TOKENS * 3},
     {"op": "attend", **READING, "works": [[0, None, 0]], "arrays": TOKENS},
-    {"op": "attend", **READING, "options": SIGHT, "arrays": TOKENS + SIGHT_ARRAYS},
+    {"op": "attend", **READING, "options": MASKING, "arrays": TOKENS + MASKING_ARRAYS},
     {"op": "weights", **READING, "start": 0, "stop": 1, "top": 1, "arrays": [*TOKENS, ["float32", [1, 1]]]},
     {"op": "read", **TARGET, "start": 0, "stop": 1},
     {"op": "length", **TARGET},

@@ -1,20 +1,13 @@
-"""Imports point one way."""
+"""`lint-imports` checks the layers, but has no place among them for the package's own `__init__`."""
 
-import ast
+import sys
 
-from support import ROOT
+from support import run
 
-# Each imports only from those after it.
-ORDER = """__main__ serve cli bench planning diagnosis transformers __init__ service engine snapshot combine cache layer
-patterns api settings kernels reference tracing signals sizes checks errors version""".split()  # noqa: SIM905
+ABOVE_THE_PUBLIC_API = ("serve", "cli", "bench", "planning", "diagnosis", "transformers")
 
 
-def test_no_package_imports_from_one_above_it():
-    package, upwards = ROOT / "treedecode", []
-    for path in package.rglob("*.py"):
-        parts = path.relative_to(package).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]
-                upwards += [(path, target) for target in targets if ORDER.index(target) < ORDER.index(parts[0])]
-    assert not upwards
+def test_importing_the_package_loads_no_layer_above_it():
+    loaded = run([sys.executable, "-c", "import sys, treedecode; print(*sys.modules)"]).split()
+    assert "treedecode.engine" in loaded
+    assert not [name for name in ABOVE_THE_PUBLIC_API if f"treedecode.{name}" in loaded]

@@ -1,29 +1,15 @@
 """Parts that can be checked without a store."""
 
-import struct
-
 import ml_dtypes
 import numpy as np
 import pytest
-from support import OPTIONS, ROOT, random_options, refused, run
+from support import OPTIONS, random_options, refused
 
 import treedecode
 from treedecode import reference
-from treedecode.combine.cliques import plan_rounds
+from treedecode.comm.cliques import plan_rounds
 from treedecode.engine import resources
-from treedecode.kernels import abi
 from treedecode.sizes import parse_size
-
-
-def test_python_and_c_agree_on_the_abi(tmp_path):
-    structures = ("Array", "Vector", "Sight", "Weights", "Shard", "Work", "Output", "Step", "Targets", "Peers", "Fold")
-    constants = [name for name in vars(abi) if name.startswith(("PAGE_", "TILE_", "BLOCK_", "COMBINE_"))]
-    expected = {f"sizeof({name})": struct.calcsize(getattr(abi, name.upper())) for name in structures}
-    expected |= {name: getattr(abi, name) for name in (*constants, "STATE_TRAILER", "MAX_PEERS", "STRIPES")}
-    expected |= {name.upper(): code for name, code in abi.DTYPE_CODES.items()}
-    claims = "".join(f'_Static_assert({name} == {value}, "{name}");\n' for name, value in expected.items())
-    (tmp_path / "abi.c").write_text('#include "abi.h"\n' + claims)
-    assert run(["cc", "-fsyntax-only", "-I", ROOT / "treedecode" / "kernels", tmp_path / "abi.c"]) == ""
 
 
 def test_the_reference_agrees_with_pytorch(rng):

@@ -6,6 +6,7 @@ import pytest
 from support import ROOT, command_line, filled, refused, run, used_bytes
 
 import treedecode
+from treedecode.comm.shares import LAYOUTS, shares_of
 from treedecode.planning import prediction, profile, shape
 from treedecode.sizes import parse_tokens
 
@@ -18,6 +19,48 @@ def test_a_million_tokens_on_h100s():
         assert part in output
     assert output.count("predicted") == 3
     assert "--dtype" not in output
+    assert all(f"  {layout}: needs 3 rank(s) on 1 node(s); on 3, " in output for layout in LAYOUTS)
+    assert " --weights node " in output.splitlines()[-1]
+
+
+def test_a_model_that_no_device_holds():
+    h100 = profile.load("bridges2-h100")
+    for billions, layout, nodes in [(70, "node", 1), (405, "all", 2)]:
+        large = LLAMA._replace(parameters=billions * 10**9, active_parameters=billions * 10**9)
+        chosen, _ = prediction.choose(large, h100, 100_000, "bfloat16", None)
+        assert (chosen.weights, chosen.nodes) == (layout, nodes)
+        assert prediction.smallest(dataclasses.replace(chosen, weights="replicated")) is None
+        with refused(naming="weights must fit, but with --weights replicated"):
+            prediction.choose(large, h100, 100_000, "bfloat16", None, "replicated")
+
+
+def test_a_layer_costs_two_sums_and_a_merge_only_with_several_shards():
+    h100 = profile.load("bridges2-h100")
+
+    def exchanges(field, ranks, weights):
+        """Counts a layer's exchanges that pay this latency."""
+        plan = prediction.Plan(LLAMA, h100, 100_000, "bfloat16", ranks, weights)
+        slower = dataclasses.replace(plan, profile=dataclasses.replace(h100, **{field: getattr(h100, field) + 1}))
+        return round(1e6 * (slower.token_seconds() - plan.token_seconds()) / 32, 3)
+
+    assert [exchanges("node_microseconds", ranks, "node") for ranks in (1, 8, 6)] == [0, 2, 3]
+    assert [exchanges("network_microseconds", 16, weights) for weights in ("node", "all", "replicated")] == [1, 2, 1]
+    assert exchanges("eager_layer_microseconds", 16, "node") == 0
+
+
+def test_a_second_node_takes_half_of_a_prefills_work():
+    free = dataclasses.replace(profile.load("bridges2-h100"), network_gb_per_s=1e12, node_gb_per_s=1e12)
+    for weights in ("node", "replicated"):
+        one, two = (prediction.Plan(LLAMA, free, 100_000, "bfloat16", n, weights).prefill_seconds() for n in (8, 16))
+        assert two == pytest.approx(one / 2)
+
+
+@pytest.mark.parametrize("weights", LAYOUTS)
+def test_planned_shares_are_those_of_load(weights):
+    for ranks in range(1, 34):
+        plan = prediction.Plan(LLAMA, profile.load("bridges2-h100"), 1, "bfloat16", ranks, weights)
+        share = shares_of(weights, [rank * plan.nodes // ranks for rank in range(ranks)], 8)[0]
+        assert (plan.parts, plan.head_groups) == (share.parts, share.head_groups)
 
 
 def test_v100s_get_float16_and_a_shared_node():
@@ -27,7 +70,7 @@ def test_v100s_get_float16_and_a_shared_node():
 
 
 def test_what_outgrows_a_shared_node_gets_a_whole_one():
-    chosen, needed = prediction.choose(LLAMA, profile.load("bridges2-v100"), 400_000, "float16", None)
+    chosen, needed = prediction.choose(LLAMA, profile.load("bridges2-v100"), 400_000, "float16", None, "replicated")
     assert (needed, chosen.ranks) == (5, 8)
     assert chosen.launch_command.endswith("-N 1 launch/bridges2-v100.sbatch")
     all_peers = dataclasses.replace(chosen, profile=dataclasses.replace(chosen.profile, peer_group_size=8))
@@ -60,10 +103,18 @@ def test_planned_memory_is_what_a_store_takes(rng):
 def test_the_shape_of_a_configuration():
     transformers = pytest.importorskip("transformers")
     sizes = {"intermediate_size": 14336, "vocab_size": 128256, "num_key_value_heads": 8}
-    assert shape.of_config(transformers.LlamaConfig(**sizes, max_position_embeddings=131072)) == LLAMA
-    mixture = shape.of_config(transformers.GptOssConfig())
+    assert shape.from_config(transformers.LlamaConfig(**sizes, max_position_embeddings=131072)) == LLAMA
+    mixture = shape.from_config(transformers.GptOssConfig())
     assert mixture.windows[:2] == (128, None)
-    assert mixture.used_parameters == pytest.approx(5.1e9, rel=0.02)  # as its model card has it
+    assert mixture.active_parameters == pytest.approx(5.1e9, rel=0.02)  # as its model card has it
+
+
+def test_a_model_that_cannot_be_cut_is_replicated():
+    transformers = pytest.importorskip("transformers")
+    sizes, h100 = shape.from_config(transformers.OPTConfig()), profile.load("bridges2-h100")
+    assert prediction.choose(sizes, h100, 1000, "bfloat16", 8)[0].weights == "replicated"
+    with refused(naming="--weights all needs a model that can be cut: there is no tensor-parallel plan"):
+        prediction.choose(sizes, h100, 1000, "bfloat16", 8, "all")
 
 
 @pytest.mark.parametrize("name", profile.shipped_names())
@@ -95,7 +146,7 @@ def test_a_mistyped_profile(tmp_path, old, new, cause):
 def test_what_cannot_be_planned():
     h100 = profile.load("bridges2-h100")
     for cause, sizes, tokens, ranks in [
-        ("weights must fit", LLAMA._replace(parameters=70 * 10**9), 10, None),
+        ("weights must fit", LLAMA._replace(parameters=70 * 10**12), 10, None),
         ("--tokens", LLAMA, 10**9, None),
         ("--ranks 5 .* try 1, 2, 3, 4, 8, 16", LLAMA, 10, 5),
     ]:

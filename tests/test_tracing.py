@@ -24,6 +24,6 @@ with treedecode.Engine(device="cpu") as engine:
 def test_ranges_are_there_only_when_asked_for():
     pytest.importorskip("nvtx")
     command = sys.executable, "-c", PROGRAM
-    assert run(command, TREEDECODE_NVTX="1").endswith("range Core.step\nrange CpuBackend.attend\n7.0\n")
+    assert run(command, TREEDECODE_NVTX="1").endswith("range Attention.step\nrange CpuBackend.attend\n7.0\n")
     assert run(command) == "7.0\n"
     assert "TREEDECODE_NVTX must be" in run(command, succeeds=False, TREEDECODE_NVTX="yes")

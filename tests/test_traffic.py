@@ -4,7 +4,7 @@ import pytest
 from support import command_line, refused
 
 import treedecode
-from treedecode.bench import traffic
+from treedecode.bench.kernels import traffic
 
 HEADER = '"ID","Kernel Name","Block Size","Metric Name","Metric Unit","Metric Value"'
 

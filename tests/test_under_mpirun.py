@@ -9,6 +9,10 @@ from treedecode.service import launcher
 
 CPU_LAYOUTS = [(1, 1), (2, 2), (3, 1), (4, 3), (5, 2)]  # ranks, and ranks per node
 GPU_LAYOUTS = [(2, 2, "host"), (3, 3, "peer"), (5, 2, "auto")]
+CUT_WEIGHTS = "tests/models/test_cut_weights.py"
+needs_transformers = pytest.mark.skipif(
+    not importlib.util.find_spec("transformers"), reason="needs the extra transformers"
+)
 
 
 def on_ranks(ranks, selection, *options):
@@ -27,8 +31,21 @@ def test_five_cpu_ranks_on_one_node():
     on_ranks(5, "mpi and not gpu", "tests/ranks", "tests/store/test_attention.py")
 
 
+@needs_transformers
+def test_cut_weights_on_uneven_nodes():
+    chosen = "(not test_each_family or gemma2 or deepseek_v3 or gpt2 or qwen3_moe) and not int8"
+    on_ranks(3, "mpi and not gpu", "--ranks-per-node=2", "-k", chosen, CUT_WEIGHTS)
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs the extra transformers")
+@needs_transformers
+@pytest.mark.parametrize(("ranks", "per_node"), [(1, 1), (2, 2), (3, 2), (4, 2), (5, 3)])
+def test_cut_weights(ranks, per_node):
+    on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", CUT_WEIGHTS)
+
+
+@pytest.mark.slow
+@needs_transformers
 @pytest.mark.parametrize("selection", ["mpi and not gpu", pytest.param("mpi and gpu", marks=pytest.mark.gpu)])
 def test_models(selection):
     on_ranks(3, selection, "--share=0/3", "tests/models")  # every family and every mode, but not each pair

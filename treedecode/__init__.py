@@ -6,6 +6,7 @@ from types import ModuleType
 from .api.sequence import Sequence
 from .api.store import Store
 from .engine.engine import Engine
+from .engine.planned_step import PlannedStep
 from .errors import AlreadyExists, CacheFull, Error, InvalidRequest, NotFound, SnapshotError, Unauthorized, Unavailable
 from .layer import MultiHeadAttention
 from .patterns import bigbird_blocks, draft_tree
@@ -22,6 +23,7 @@ __all__ = [
     "InvalidRequest",
     "MultiHeadAttention",
     "NotFound",
+    "PlannedStep",
     "Sequence",
     "SnapshotError",
     "Store",

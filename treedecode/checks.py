@@ -5,6 +5,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -55,7 +56,7 @@ def integer(what: str, value: Any, low: int, high: int) -> int:
 
 
 def number(what: str, value: Any) -> float:
-    """Accepts a finite number, also inside an array of no dimensions."""
+    """Accepts a finite number, or a zero-dimensional array that holds one."""
     if type(value) is float and math.isfinite(value):
         return value
     with contextlib.suppress(OverflowError, RuntimeError, TypeError):  # Huge integers and odd arrays do not convert.
@@ -70,6 +71,23 @@ def seconds(what: str, value: Any) -> float:
     if not 0 < (count := number(what, value)) <= 1e6:
         raise InvalidRequest(f"{what} must be a number of seconds above 0 and at most a million, not {shown(value)}")
     return count
+
+
+def sampling(temperature: Any, top_k: Any, top_p: Any, seed: Any) -> float:
+    """Returns the temperature. If none is given, it is 1 with `top_k` or `top_p`, and otherwise 0 for greedy."""
+    if top_k is not None:
+        integer("top_k", top_k, 1, 1 << 30)
+    if top_p is not None and not 0 < number("top_p", top_p) <= 1:
+        raise InvalidRequest(f"top_p must be above 0 and at most 1, not {top_p}")
+    has_filter = top_k is not None or top_p is not None
+    chosen = float(has_filter) if temperature is None else number("temperature", temperature)
+    if chosen < 0:
+        raise InvalidRequest(f"temperature must not be negative, and {temperature} is")
+    if not chosen and (has_filter or seed is not None):
+        raise InvalidRequest("top_k, top_p and seed have no effect on greedy decoding: give a temperature above 0")
+    if seed is not None:
+        integer("seed", seed, 0, 2**63)
+    return chosen
 
 
 def entries(what: str, value: Any) -> list[Any] | None:
@@ -96,6 +114,31 @@ def name(value: Any) -> str:
     if isinstance(value, str) and 0 < len(value) <= MAX_NAME_LENGTH and value.isprintable():
         return value
     raise InvalidRequest(f"a name must be 1 to {MAX_NAME_LENGTH} printable characters, not {shown(value)}")
+
+
+def text(what: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{what} must be a string, not {shown(value)}")
+    if re.search("[\ud800-\udfff]", value):
+        raise InvalidRequest(f"{what} {shown(value)} is not UTF-8")
+    return value
+
+
+def messages(question: Any) -> list[dict[str, Any]]:
+    """A question is a string, or the messages of a conversation."""
+    turns = [{"role": "user", "content": question}] if isinstance(question, str) else question
+    if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) and "role" in turn for turn in turns)):
+        raise InvalidRequest(f"a question must be a string or a list of messages with roles, not {shown(question)}")
+    for turn in turns:
+        text("the prompt", turn.get("content"))
+    return turns
+
+
+def stop_strings(value: Any) -> list[str]:
+    stops = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(stop, str) and stop for stop in stops):
+        raise InvalidRequest(f"stop must be one or more strings that are not empty, not {shown(value)}")
+    return stops
 
 
 def path(what: str, value: Any) -> Path:

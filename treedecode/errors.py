@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """Base of every treedecode error."""
+    """The base class of every treedecode error."""
 
 
 class InvalidRequest(Error, ValueError):
@@ -10,7 +10,7 @@ class InvalidRequest(Error, ValueError):
 
 
 class NotFound(Error):
-    """No such sequence."""
+    """The sequence or snapshot does not exist."""
 
 
 class AlreadyExists(Error):

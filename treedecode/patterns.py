@@ -11,7 +11,7 @@ from .kernels.layout import divide_up
 
 
 def draft_tree(parents: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The `mask` and `depths` with which each draft token sees the cache, its ancestors and itself.
+    """Returns the `mask` and `depths` with which each draft token sees the cache, its ancestors and itself.
 
     `parents[i]` is the index of token i's parent, which must come before it, or -1 for the cache's last token.
     """
@@ -35,7 +35,7 @@ def bigbird_blocks(
     random_blocks: int = 3,
     seed: int = 0,
 ) -> tuple[int, np.ndarray]:
-    """BigBird's pattern over `length` tokens, as the option `blocks`, for the last `queries` of them (by default all).
+    """Returns the option `blocks` for BigBird's pattern over `length` keys and the last `queries` tokens (or all).
 
     A block sees the `window_blocks` centred on itself, the first `global_blocks`, and `random_blocks` of the others.
     Global blocks see everything. `causal` still applies, unless it is turned off.

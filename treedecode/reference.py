@@ -1,4 +1,4 @@
-"""Attention in float64, as plainly as it can be written: the oracle for tests, benchmarks and the demo."""
+"""Attention in float64, written as plainly as possible. Tests, benchmarks and the demo check against it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,13 +16,13 @@ def attention(q: Any, k: Any, v: Any, **options: Any) -> tuple[np.ndarray, np.nd
             finite = np.isfinite(values)
             values[~finite] = 0
         out[:, head] = head_weights @ values
-        if not finite.all():  # A weight of zero would not keep these out of the rows that do not see them.
+        if not finite.all():  # Zero times inf is NaN, so such values were zeroed. Mark the rows that see them.
             out[:, head][visible.astype(np.float32) @ ~finite > 0] = np.nan
     return out, lse
 
 
 def weights(q: Any, k: Any, **options: Any) -> np.ndarray:
-    """[tokens, q_heads, length]."""
+    """Returns the softmax weights as [tokens, q_heads, length]."""
     return np.stack([head_weights for head_weights, _, _ in _softmax_by_head(q, k, **options)], axis=1)
 
 
@@ -86,10 +86,10 @@ def row_errors(result: Any, expected: np.ndarray) -> np.ndarray:
 
 
 def relative_error(result: Any, expected: np.ndarray) -> float:
-    """The error of the worst row, or of the whole result if that is larger. NaN gives NaN, which is below no bound."""
+    """Returns the worst row's error, or the whole result's if larger. A NaN gives NaN, which fails every bound."""
     whole = float(row_errors(np.ravel(result), expected.ravel()))
     return float(np.max(row_errors(result, expected), initial=whole))
 
 
-# What "exact" promises, by the looser of the cache's and the result's dtype.
+# The largest `relative_error` allowed. If the cache's and the result's dtypes differ, the looser bound applies.
 ERROR_BOUNDS = {"float64": 1e-4, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "int8": 1e-2, "float8_e4m3": 1e-2}

@@ -11,10 +11,15 @@ from typing import Any, TypeVar
 
 from . import checks
 from .errors import InvalidRequest
-from .kernels.abi import BLOCK_BYTES
+from .kernels.abi import BLOCK_BYTES, STEP_SEQUENCES
 from .sizes import format_size, parse_size
 
 CPU_KERNELS = ("portable", "avx2", "avx512")
+MODEL_DTYPES = ("float32", "float16", "bfloat16")
+CACHE_DTYPES = (*MODEL_DTYPES, "int8", "float8_e4m3")
+WEIGHTS_HELP = (
+    "One copy of the weights on each node (node), over all ranks (all) or on each rank (replicated), or auto."
+)
 DEFAULT_ENDPOINT_HELP = "$TREEDECODE_ENDPOINT, else treedecode-endpoint.json"
 SomeSettings = TypeVar("SomeSettings", bound="Settings")
 
@@ -44,6 +49,28 @@ def _device(name: str, value: Any) -> str:
     return value if is_one_gpu else checks.choice(name, value, ("auto", "cpu", "cuda"))
 
 
+def _text(name: str, value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, Path) else value
+    if not (isinstance(text, str) and text.strip() and text.isprintable()):
+        raise InvalidRequest(f"{name} must be one line of text, not {checks.shown(value)}")
+    return text
+
+
+def _api_key(name: str, value: Any) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"[!-~]+", value)):
+        raise InvalidRequest(f"{name} must be printable ASCII without spaces, since it travels in an HTTP header")
+    return value
+
+
+def api_key_in_environment() -> str | None:
+    key = os.environ.get("TREEDECODE_API_KEY")
+    return _api_key("$TREEDECODE_API_KEY", key) if key else None
+
+
+def api_key_of(settings: "ServiceSettings") -> str | None:
+    return settings.api_key or api_key_in_environment()
+
+
 def _cache_size(name: str, value: Any) -> int:
     if (size := parse_size(name, value)) < BLOCK_BYTES:
         raise InvalidRequest(f"{name} must be at least {format_size(BLOCK_BYTES)}, not {checks.shown(value)}")
@@ -56,13 +83,13 @@ class Settings:
     cache_size: int | None = flag(
         None,
         _cache_size,
-        "The cache of each rank, as 512MiB or 60GB.",
+        "The size of each rank's cache, such as 512MiB or 60GB.",
         "75% of free GPU memory or 50% of free host memory, divided among the ranks that share it",
         text=True,
     )
     threads: int | None = flag(None, _between(1, 1024), "Threads per CPU rank.", "the rank's share of the cores")
     ranks_per_node: int | None = flag(None, _between(1, 1 << 20), "Group ranks as if on separate nodes of this size.")
-    head_groups: int = flag(1, _between(1, 1024), "Split the KV heads over so many groups of ranks.")
+    head_groups: int = flag(1, _between(1, 1024), "Split the KV heads over this many groups of ranks.")
     cpu_ranks: int = flag(0, _between(0, 1 << 20), "CPU ranks per node, which take what its GPUs cannot hold.")
     combine: str = flag(
         "auto",
@@ -72,7 +99,7 @@ class Settings:
     kernel: str = flag(
         "auto", _one_of("auto", *CPU_KERNELS), "auto, portable (no tensor cores or vector extensions), avx2 or avx512."
     )
-    rank_timeout: float = flag(300.0, checks.seconds, "Seconds that a rank may be frozen before the job ends.")
+    rank_timeout: float = flag(300.0, checks.seconds, "Seconds that a rank may be unresponsive before the job ends.")
     state_dir: Path | None = flag(
         None, checks.path, "Where snapshots and the checkpoint go. Every rank must see it.", text=True
     )
@@ -116,3 +143,27 @@ class ServiceSettings(Settings):
     checkpoint_every: float | None = flag(
         None, checks.seconds, "Seconds between checkpoints.", "on SIGUSR1 and at exit"
     )
+    model: str | None = flag(None, _text, "Serve this model, a folder or a name on the Hugging Face hub.")
+    revision: str | None = flag(None, _text, "The model's branch, tag or commit on the hub.")
+    served_model_name: str | None = flag(None, _text, "The name by which clients ask for the model.", "--model")
+    http_port: int | None = flag(None, _between(0, 65535), "The port of the HTTP API.", "any free port")
+    api_key: str | None = flag(
+        None, _api_key, "The key of the HTTP API.", "$TREEDECODE_API_KEY, else the endpoint file's token"
+    )
+    chat_template: Path | None = flag(None, checks.path, "A Jinja file to use as the chat template.", text=True)
+    max_model_len: int | None = flag(
+        None, _between(2, 2**31 - 1), "The most tokens of a prompt and its answer.", "what model and cache allow"
+    )
+    max_num_seqs: int | None = flag(None, _between(1, STEP_SEQUENCES), "The most answers in progress at once.", "64")
+    dtype: str | None = flag(None, _one_of("auto", *MODEL_DTYPES), "The model's dtype.", "the checkpoint's")
+    cache_dtype: str | None = flag(None, _one_of(*CACHE_DTYPES), "The cache's dtype.", "the model's")
+    weights: str | None = flag(None, _one_of("auto", "node", "all", "replicated"), WEIGHTS_HELP, "auto")
+    chunk_tokens: int | None = flag(None, _between(1, 1 << 20), "The most tokens to prefill in one call.", "4096")
+
+    def __post_init__(self) -> None:
+        names = list(self.__dataclass_fields__)
+        for name in names[names.index("model") + 1 :]:
+            if getattr(self, name) is not None and not self.model:
+                raise InvalidRequest(f"{name} (--{name.replace('_', '-')}) needs a model (--model) to serve")
+        if self.model and self.cpu_ranks:
+            raise InvalidRequest("every rank runs the model, so it cannot be served with cpu_ranks (--cpu-ranks)")

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from landing in the middle of the cache's bookkeeping."""
+"""Delays signals, so that Ctrl-C cannot leave the cache's bookkeeping half updated."""
 
 import contextlib
 import signal
@@ -6,20 +6,20 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-# Those whose handlers commonly raise, to end a program or to time it out.
+# The handlers of these signals commonly raise an exception, to end a program or to time it out.
 INTERRUPTS = signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """The Python handlers of signals that arrive within the block run at its end."""
-    on_main_thread = threading.current_thread() is threading.main_thread()  # the only one that runs handlers
+    """If a signal arrives during the `with` block, its Python handler runs at the end of the block."""
+    on_main_thread = threading.current_thread() is threading.main_thread()  # Only it runs signal handlers.
     handlers: dict[int, Any] = {n: found for n in INTERRUPTS * on_main_thread if callable(found := signal.getsignal(n))}
     arrived: list[tuple[int, Any]] = []
     deferring = True
 
     def defer(number: int, frame: Any) -> None:
-        # If another signal cuts the restoring below short, this handler stays, and must then pass signals on.
+        # A signal can interrupt the `finally` below and leave this handler installed. It must then forward signals.
         arrived.append((number, frame)) if deferring else handlers[number](number, frame)
 
     try:

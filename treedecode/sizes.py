@@ -1,4 +1,4 @@
-"""Counts of bytes and of tokens, as people write them."""
+"""Parses and formats sizes such as 512MiB, and token counts such as 128k."""
 
 import re
 from typing import Any
@@ -20,12 +20,12 @@ def parse_size(what: str, size: Any) -> int:
     return int(float(match[1]) * UNITS[match[2]])
 
 
-def parse_tokens(what: str, count: str, most: int) -> int:
+def parse_tokens(what: str, count: str, limit: int) -> int:
     """As is usual for context lengths, 128k is 131,072 tokens and 1M is 1,048,576."""
     match = re.fullmatch(r"\s*(\d{1,18}(?:[,_]\d{3}){0,5}(?:\.\d+(?=[km]))?)([km]?)\s*", count.lower())
     if not match:
         raise InvalidRequest(f"{what} must be a count such as 120000, 128k or 1M, not {checks.shown(count)}")
-    return checks.integer(what, int(float(match[1].replace(",", "")) * UNITS.get(match[2] + "ib", 1)), 1, most)
+    return checks.integer(what, int(float(match[1].replace(",", "")) * UNITS.get(match[2] + "ib", 1)), 1, limit)
 
 
 def format_size(count: float) -> str:

@@ -1,4 +1,4 @@
-"""NVTX ranges for Nsight Systems, if TREEDECODE_NVTX=1. Otherwise functions stay as they are, at no cost."""
+"""Marks functions as NVTX ranges for Nsight Systems if TREEDECODE_NVTX=1. Otherwise it leaves them unchanged."""
 
 import importlib.util
 import os

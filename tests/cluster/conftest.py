@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import ROOT, run
 
-from treedecode.combine.world import library_name
+from treedecode.comm.world import library_name
 
 
 def pytest_pyfunc_call(pyfuncitem):

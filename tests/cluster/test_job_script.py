@@ -14,7 +14,11 @@ def job_script(tmp_path):
         (tmp_path / "bin" / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
         (tmp_path / "bin" / name).chmod(0o755)
     variables = {"TREEDECODE_VENV": str(tmp_path), "TREEDECODE_STATE": "s", "SLURM_JOB_ID": "1", "SLURM_NTASKS": "2"}
-    return lambda *arguments, **keywords: run([ROOT / "launch" / "job.sh", *arguments], **keywords, **variables)
+
+    def run_script(*arguments, script="job.sh", **keywords):
+        return run(["bash", ROOT / "launch" / script, *arguments], TREEDECODE_HOME=str(ROOT), **keywords, **variables)
+
+    return run_script
 
 
 @pytest.mark.parametrize(
@@ -23,13 +27,47 @@ def job_script(tmp_path):
         (["serve"], "--state-dir s --restore --endpoint-file treedecode-endpoint.json"),
         (["serve", "--restore", "--state-dir=t", "--endpoint-file", "e"], ""),
         (["generate", "--prompt", "What do --name and --state-dir do?"], "--state-dir s --name document"),
-        (["generate", "--name=mine"], "--state-dir s"),
+        (["generate", "--name=mine", "--weights", "all"], "--state-dir s"),
         (["generate", "--state-dir", "my state", "--name", "mine"], ""),
     ],
 )
 def test_a_users_flag_replaces_the_default(job_script, arguments, added):
     passed = job_script(*arguments).splitlines()
     assert passed[passed.index("-m") + 2 + (arguments[0] == "generate") :] == [*arguments[1:], *added.split()]
+
+
+def test_the_model_servers_script_needs_a_model_and_restores(job_script, tmp_path):
+    assert "needs --model" in job_script("--http-port=8000", script="serve.sbatch", succeeds=False)
+    with (tmp_path / "bin" / "mpiexec").open("a") as mpiexec:
+        mpiexec.write('echo "$TREEDECODE_LOGIN_HOST"\n')
+    *passed, login = job_script("--model", "a $(model)", script="serve.sbatch", SLURM_SUBMIT_HOST="login7").splitlines()
+    assert passed[passed.index("-m") + 1 :][:6] == [
+        "treedecode.serve",
+        "--model",
+        "a $(model)",
+        "--state-dir",
+        "s",
+        "--restore",
+    ]
+    assert login == "login7"
+
+
+def test_scores_scripts_and_arrays(job_script, tmp_path):
+    def passed(*arguments, **keywords):
+        lines = job_script(*arguments, **keywords).splitlines()
+        return lines[lines.index("-m") + 1 :]
+
+    assert passed("score", "--model=a model") == ["treedecode", "score", "--model=a model"]
+    assert passed("doctor") == ["treedecode", "doctor"]
+    assert passed("python", "my script.py", "$(id)") == ["mpi4py", "my script.py", "$(id)"]
+    (folder := tmp_path / "my questions").mkdir()
+    for name in ("a.txt", "b c.txt"):
+        (folder / name).touch()
+    array = {"script": "array.sbatch", "SLURM_ARRAY_TASK_ID": "1", "SLURM_ARRAY_TASK_MAX": "1"}
+    flags = ["--name=book", "--state-dir=library"]
+    files = ["--prompts", str(folder / "b c.txt"), "--output", "answers-b c.txt.jsonl"]
+    assert passed(folder, *flags, **array) == ["treedecode", "generate", *files, *flags]
+    assert "no file number 2" in job_script(folder, *flags, succeeds=False, **array | {"SLURM_ARRAY_TASK_ID": "2"})
 
 
 def test_benchmarks_do_not_overwrite_one_file(job_script):

@@ -1,6 +1,7 @@
 """Runs the sbatch scripts and an interactive shell under a real Slurm."""
 
 import contextlib
+import json
 import os
 import pty
 import re
@@ -89,6 +90,28 @@ def test_a_prefill_goes_on_in_the_next_job(job, tmp_path):
     assert log().count("generated 1 tokens") == 1
 
 
+@pytest.mark.slow
+def test_a_model_server_keeps_its_prefixes_in_the_next_job(job, tmp_path):
+    pytest.importorskip("llguidance")
+    from models.tiny import new_model, new_tokenizer
+
+    for part in (new_model("llama", vocab_size=128), new_tokenizer()):
+        part.save_pretrained(tmp_path / "a model")
+    (tmp_path / "context.txt").write_text("Some words. " * 100)
+    log = job("serve.sbatch", "--nodes=2", "--model=a model", "--device=cpu", "--cache-size=64MiB", "--host=10.77.0.1")
+    question = "generate", "--context=context.txt", "--prompt=Who?", "--max-new-tokens=3"
+    eventually(lambda: "ssh -N" in log(), 120)
+    assert re.search(
+        r"serving a model at http://10.77.0.1:(\d+)/v1\n.*\n.*\n  ssh -N -L \1:10.77.0.1:\1 \w+@\S+\n", log()
+    )
+    assert ", 0 of them cached" in command_line(*question, cwd=tmp_path)
+    warn_of_the_time_limit()
+    eventually(lambda: log().count("ssh -N") == 2, 120)
+    assert re.search(r", 1,\d+ of them cached", command_line(*question, cwd=tmp_path))
+    command_line("stop", cwd=tmp_path)
+    eventually(ended_well)
+
+
 def test_the_scaling_benchmark_and_the_planned_lines(job, tmp_path):
     job("bridges2-shared.sbatch", "--ntasks-per-node=3", "bench", "--tokens=64", "--repeats=3", "--device=cpu")
     for profile in (ROOT / "cluster").glob("*.toml"):
@@ -134,3 +157,28 @@ def test_commands_in_an_interactive_shell(tmp_path):
     shown = typed_in_a_shell("-n4", commands, tmp_path)
     assert shown.count("engine of") == shown.count("engine of 2") == 2
     assert "launcher does not match the MPI library: srun started 2" in shown
+
+
+@pytest.mark.slow
+def test_each_question_is_answered_once_across_two_requeues(job, tmp_path):
+    pytest.importorskip("msgspec")
+    from models.asking import save_chat_model, stock_answer, story
+
+    def answered():
+        return (tmp_path / "answers.jsonl").read_text().splitlines() if (tmp_path / "answers.jsonl").exists() else []
+
+    save_chat_model(tmp_path / "model")
+    questions = [f"What is word {number}?" for number in range(200)]
+    (tmp_path / "book.txt").write_text(text := story(200))
+    (tmp_path / "questions.txt").write_text("\n".join(questions))
+    flags = "--model=model", "--context=book.txt", "--prompts=questions.txt", "--output=answers.jsonl", "--device=cpu"
+    log = job("slurm.sbatch", "--nodes=2", "generate", *flags, "--max-new-tokens=40")
+    for run_number in (1, 2):
+        eventually(lambda count=run_number: log().count("of them answered before") == count, 240)
+        before = len(answered())
+        eventually(lambda before=before: len(answered()) > before, 120)
+        warn_of_the_time_limit()
+    eventually(ended_well, 300)
+    assert log().count("Requeuing") == 2
+    rows = sorted(map(json.loads, answered()), key=lambda row: row["id"])
+    assert [row["text"] for row in rows] == [stock_answer(text, question, 40) for question in questions]

@@ -49,7 +49,7 @@ def test_gpus_that_are_peers_only_in_groups(rng, tmp_path, monkeypatch):
     """The four ranks form a ring, in which 0 and 3, and 1 and 2, cannot reach each other."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
-        "from treedecode.combine import cliques\n"
+        "from treedecode.comm import cliques\n"
         "plan_rounds = cliques.plan_rounds\n"
         "def for_a_ring(reaches):\n"
         "    rounds = plan_rounds([[a + b != 3 for b in range(4)] for a in range(4)])\n"

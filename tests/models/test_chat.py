@@ -4,23 +4,18 @@ Each template imitates the style of one tested family: its control tokens, and w
 """
 
 import datetime
-import inspect
 import subprocess
 
 import pytest
 import torch
-import transformers
 from support import CHILD_SECONDS, refused
-from tiny import new_model, new_tokenizer
+from tiny import SANITIZES, new_model, new_tokenizer
 
-from treedecode.cli.generate_job import _print_reply
+from treedecode.cli.replies import print_reply
 from treedecode.service import launcher
 from treedecode.transformers.chat import encode_chat
-from treedecode.transformers.reply import Piece, decode_reply
+from treedecode.transformers.reply import Piece, ReplyDecoder, control_tokens
 
-SANITIZES = (
-    "sanitize_control_tokens" in inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters
-)
 DAY = datetime.datetime(2021, 3, 4)
 CHATML = "{% for turn in messages %}<|im_start|>{{ turn.role ~ '\n' ~ turn.content }}<|im_end|>{% endfor %}<|im_start|>"
 HARMONY = ["<|return|>", "<|start|>", "<|end|>", "<|message|>", "<|channel|>"]
@@ -140,6 +135,7 @@ def test_what_a_template_cannot_take_is_refused(template, content, cause):
         ("Q<think>\n", "Hm.</think>Nine", "Hm.", "Nine"),
         ("Q<think></think>\n", "Nine", "", "Nine"),
         ("Q", "<think>Cut sh", "Cut sh", ""),
+        ("Q", "Use<think>tags</think>", "", "Use<think>tags</think>"),
         (
             "Q<|start|>assistant",
             "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Nine<|return|>",
@@ -151,13 +147,14 @@ def test_what_a_template_cannot_take_is_refused(template, content, cause):
 @pytest.mark.parametrize("sentencepiece", [False, True])
 def test_reasoning_is_told_from_the_answer(prompt, reply, reasoning, answer, sentencepiece):
     tokenizer = new_tokenizer(special=HARMONY, added=["<think>", "</think>"], sentencepiece=sentencepiece)
-    pieces = list(decode_reply(tokenizer, tokenizer.encode(prompt), tokenizer.encode(reply)))
+    decoder = ReplyDecoder(tokenizer, control_tokens(tokenizer), tokenizer.encode(prompt))
+    pieces = [*map(decoder.add, tokenizer.encode(reply)), decoder.flush()]
     parts = ["".join(piece.text for piece in pieces if piece.is_reasoning == kind) for kind in (True, False)]
     assert parts == [reasoning, answer]
 
 
 def test_only_the_answer_goes_to_standard_output(capsys):
-    _print_reply(iter([Piece("H", True), Piece("m.", True), Piece("Nine", False)]), shown=True)
+    print_reply(iter([Piece("H", True), Piece("m.", True), Piece("Nine", False)]))
     assert capsys.readouterr() == ("Nine\n", "reasoning: Hm.\n")
 
 

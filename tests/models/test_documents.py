@@ -77,7 +77,7 @@ def test_another_model_or_dtype_is_refused(engine):
         ("rms_norm_eps", {"model": new_model("llama", rms_norm_eps=0.1)}),
         ("dtype float32, not bfloat16", {"model": new_model("llama").bfloat16()}),
         ("cache dtype float32, not int8", {"cache_dtype": "int8"}),
-        ("no document", {"name": "plain"}),
+        ("not a document", {"name": "plain"}),
     ]:
         with refused(naming=cause):
             reused(engine, TEXT, **keywords)

@@ -4,11 +4,10 @@ import copy
 import logging
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from support import DEVICES, ROOT, refused
-from tiny import assert_generates_as_stock, new_model, prompt
+from tiny import assert_generates_as_stock, fixture_model, new_model, prompt
 
 import treedecode
 from treedecode.transformers import Document, attach
@@ -194,15 +193,6 @@ def test_the_spot_check_allows_for_rounding(engine, family, dtype, cache_dtype):
         with Document(model, engine, name="report", cache_dtype=cache_dtype, chunk_tokens=7) as document:
             document.generate(prompt(30), max_new_tokens=1, progress=lambda cached, _: seen.append(cached))
     assert seen[-2:] == [29, 30]
-
-
-def fixture_model():
-    """Its weights come from integer arithmetic, so they are the same on every machine and version."""
-    model = new_model("llama")
-    for number, (_, weights) in enumerate(sorted(model.named_parameters())):
-        values = (np.arange(weights.numel()) ** 2 * (2 * number + 3) % 1009 - 504) / 2048
-        weights.data.copy_(torch.tensor(values).view(weights.shape) + (weights.ndim == 1))
-    return model
 
 
 def test_a_document_of_format_1_opens_under_its_own_model_only(tmp_path):

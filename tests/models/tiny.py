@@ -1,13 +1,19 @@
 """Tiny random models of each supported family."""
 
 import functools
+import inspect
 import string
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
 
 VOCABULARY = 96
+# Older versions of transformers cannot keep a control token in a message as text, so we refuse such a message.
+SANITIZES = (
+    "sanitize_control_tokens" in inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters
+)
 COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -48,6 +54,15 @@ def new_model(family, seed=0, **changes):
 @functools.cache
 def model_of(family, device="cpu"):
     return new_model(family).to(device)
+
+
+def fixture_model():
+    """Its weights come from integer arithmetic, so they are the same on every machine and version."""
+    model = new_model("llama")
+    for number, (_, weights) in enumerate(sorted(model.named_parameters())):
+        values = (np.arange(weights.numel()) ** 2 * (2 * number + 3) % 1009 - 504) / 2048
+        weights.data.copy_(torch.tensor(values).view(weights.shape) + (weights.ndim == 1))
+    return model
 
 
 def prompt(tokens, rows=1, seed=0, device="cpu"):

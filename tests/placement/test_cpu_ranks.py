@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from layouts import exercise
-from support import DEVICES, assert_exact, contents, filled, grow, refused, run, service, step_for, used_bytes
+from support import DEVICES, ROOT, assert_exact, contents, filled, grow, refused, run, service, step_for, used_bytes
 
 import treedecode
 from treedecode.service import launcher
@@ -78,3 +78,19 @@ def test_counts_that_cannot_work():
     for flags in ({"cpu_ranks": 1}, {"cpu_ranks": -1}, {"cpu_ranks": 1, "device": "cpu"}):
         with refused(naming="cpu_ranks"):
             treedecode.Engine(**flags)
+
+
+def test_a_planned_step_of_layers_that_have_spilled():
+    program = """
+import numpy as np, treedecode
+from batches import Batch
+with treedecode.Engine(device="cuda", cpu_ranks=1, cache_size="4MiB") as engine:
+    batch = Batch(engine, np.random.default_rng(0), [1], 2, kv_heads=2, head_dim=128, dtype="float16", layers=2)
+    batch.join(0, 2500)
+    with batch.step.plan(batch.seqs):
+        for layer in range(2):
+            inputs = batch.inputs(layer)
+            batch.check(layer, inputs, batch.step.run(*inputs, layer))
+    assert all(rank["used_bytes"] for rank in engine.stats()["ranks"])
+"""
+    run(launcher.mpirun(2, "-c", WITHOUT_GPUS + program), ROOT / "tests")

@@ -7,7 +7,7 @@ import pytest
 from support import DEVICES, assert_exact, refused, step_for, tokens_for
 
 import treedecode
-from treedecode.combine.world import world
+from treedecode.comm.world import world
 
 pytestmark = pytest.mark.mpi
 

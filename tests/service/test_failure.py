@@ -17,9 +17,9 @@ import treedecode
 KILLS = int(os.environ.get("TREEDECODE_TEST_KILLS", 6))
 
 
-def planted(method, rank, statement, backend="cpu.CpuBackend"):
+def planted(method, rank, statement, backend="cpu.backend.CpuBackend"):
     """The arguments of a service in which one rank runs `statement` before a method of its backend."""
-    module, name = backend.split(".")
+    module, name = backend.rsplit(".", 1)
     program = f"""
 import time
 from treedecode.engine.{module} import {name} as Backend
@@ -36,7 +36,7 @@ app()
     return {"program": ("-c", program)}
 
 
-@pytest.mark.parametrize(("rank", "method"), [(0, "step"), (1, "store"), (2, "step")])
+@pytest.mark.parametrize(("rank", "method"), [(0, "run"), (1, "store"), (2, "run")])
 def test_an_exception_on_any_rank_ends_the_job(tmp_path, rng, rank, method):
     faulty = service(tmp_path, 3, "--ranks-per-node=2", **planted(method, rank, "raise MemoryError('planted')"))
 
@@ -57,7 +57,7 @@ def test_an_exception_on_any_rank_ends_the_job(tmp_path, rng, rank, method):
 def test_a_cuda_error_ends_the_job(tmp_path, rng):
     kernel = 'extern "C" __global__ void fail() { assert(false); }'
     statement = f"import cupy; cupy.RawKernel({kernel!r}, 'fail')((1,), (1,), ())"
-    faulty = service(tmp_path, 1, "--device=cuda", **planted("store", 0, statement, "cuda.CudaBackend"))
+    faulty = service(tmp_path, 1, "--device=cuda", **planted("store", 0, statement, "cuda.backend.CudaBackend"))
     with faulty as (job, endpoint), treedecode.connect(endpoint) as client:
         with pytest.raises(treedecode.Unavailable):
             filled(client, rng, 500).read()
@@ -78,7 +78,7 @@ def test_a_frozen_rank_ends_the_job(tmp_path, rng, rank):
 
 
 def test_long_honest_work_trips_neither_timeout(tmp_path, rng):
-    slow = service(tmp_path, 3, "--rank-timeout=2", **planted("step", 1, "time.sleep(6)"))
+    slow = service(tmp_path, 3, "--rank-timeout=2", **planted("run", 1, "time.sleep(6)"))
     with slow as (_, endpoint), treedecode.connect(endpoint, timeout=2) as client:
         seq = filled(client, rng, 500)
         assert np.isfinite(seq.decode(*step_for(rng, seq, 2))).all()

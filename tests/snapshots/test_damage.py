@@ -43,7 +43,7 @@ def test_a_damaged_part_is_refused_by_name(start, state, rng):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2.*upgrade"),
+        (lambda text: text.replace('"format": 1', '"format": 3'), "has format 3.*upgrade"),
         (lambda text: text.replace('"length": 100', '"length": 101'), "checksum does not match"),
         (lambda text: text[:-9], "damaged"),
         (lambda text: "", "damaged"),
@@ -79,7 +79,7 @@ def test_a_disk_that_fills_on_one_rank_leaves_the_previous_snapshot(tmp_path, st
             seq.save("s")
         assert set((state / "s").iterdir()) == files
         assert contents(client.load("s")) == saved
-        assert "The service goes on" in command_line("stop", cwd=tmp_path, succeeds=False)
+        assert "The service still runs" in command_line("stop", cwd=tmp_path, succeeds=False)
         resource.prlimit(*short_of_room, (resource.RLIM_INFINITY,) * 2)
         job.send_signal(signal.SIGUSR1)
         seq.save("s")

@@ -16,6 +16,7 @@ SHAPES = [
     {"dtype": "int8", "kv_heads": 3, "head_dim": 80, "value_dim": 40},
     {"dtype": "float16", "kv_heads": 1, "head_dim": 576, "value_dim": 512, "values_in_keys": True},
     {"layers": 3, "retain": [100, None, 1]},
+    {"layers": 3, "kv_heads": [2, 1, 2], "head_dim": [24, 40, 24], "value_dim": [8, 40, 16]},
 ]
 
 
@@ -35,7 +36,7 @@ def test_a_snapshot_loads_bit_for_bit_on_any_rank_count_and_device(start, device
                 seq = store.load(f"number {number}")
                 assert contents(seq) == content
                 seq.save(f"number {number}")  # so the next reader gets this store's parts
-                q, k, v = step_for(rng, seq, seq.kv_heads)
+                q, k, v = step_for(rng, seq, 24)
                 if not seq.retain and ranks != 5:
                     assert_exact(seq, q, seq.decode(q, k, v))
                 seq.free()
@@ -55,6 +56,17 @@ def test_format_1_still_opens(start, state, ranks):
             np.testing.assert_array_equal(seq.read(1), [2 * values, values])
         np.testing.assert_array_equal(store.open("fork").read(0)[0], np.concatenate([values[:66], values[:2]]))
         np.testing.assert_allclose(store.open("windowed").read(0, 67), [values[67:], -values[67:]], atol=0.25)
+
+
+def test_format_2_still_opens(start, state):
+    """The files in tests/data/format-2 are never written again."""
+    shutil.copytree(ROOT / "tests" / "data" / "format-2", state)
+    values = (np.arange(70 * 2 * 4, dtype=np.float32).reshape(70, 2, 4) % 127) - 63
+    with start() as store:
+        seq = store.load("mixed")
+        assert (seq.kv_heads, seq.head_dim) == ((2, 1), (4, 2))
+        np.testing.assert_array_equal(seq.read(0), [values, -values])
+        np.testing.assert_array_equal(seq.read(1), [values[:, :1, :2], values[:, 1:, 2:]])
 
 
 def test_parts_are_safetensors_and_hold_no_stale_tokens(start, state):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import EXACT_DTYPES, assert_exact, normal, refused, step_for, tokens_for, used_bytes
+from support import EXACT_DTYPES, assert_exact, filled, normal, refused, step_for, tokens_for, used_bytes
 
 import treedecode
 from treedecode.kernels.abi import PAGE_TOKENS
@@ -126,3 +126,21 @@ def test_a_fork_takes_over_a_name(store, rng):
     assert (store.open("current").length(), store.open("current").metadata) == (70, {"version": 2})
     with refused(treedecode.NotFound, naming="freed"):
         old.length()
+
+
+def test_layers_may_differ_in_heads_dims_and_window(store, rng):
+    shapes = {"kv_heads": [2, 1, 2], "head_dim": [64, 128, 64], "value_dim": [64, 32, 64], "retain": [None, None, 50]}
+    seq = filled(store, rng, 200, dtype="float16", layers=3, **shapes)
+    assert (seq.kv_heads, seq.head_dim) == ((2, 1, 2), (64, 128, 64))
+    fork = seq.fork()
+    for layer in (0, 1):
+        steps = [step_for(rng, seq, 4, count, layer) for count in (1, 3)]
+        outs = store.decode([seq, fork], *map(list, zip(*steps, strict=True)), layer)
+        for each, (q, _, _), out in zip((seq, fork), steps, outs, strict=True):
+            assert_exact(each, q, out, layer)
+    with refused(naming=r"k must have shape \[tokens, 1, 128\]"):
+        seq.append(*tokens_for(rng, seq, 1), 1)
+    with refused(naming="dropped"):
+        seq.read(2)
+    with refused(naming="one for each of 2 layers"):
+        store.create(kv_heads=[1, 2, 3], head_dim=8, dtype="float32", layers=2)

@@ -9,8 +9,8 @@ import numpy as np
 from .. import checks
 from ..errors import InvalidRequest
 from .geometry import MAX_TOKENS
+from .masking import Masking, parse_masking
 from .option_arrays import as_option
-from .sight import Sight, parse_sight
 from .tensors import Tensor
 
 KEYWORDS = ("scale", "causal", "window", "softcap", "alibi", "sinks", "mask", "depths", "blocks", "return_lse")
@@ -25,25 +25,26 @@ class Options(NamedTuple):
     softcap: float | None = None
     alibi: Tensor | None = None
     sinks: Tensor | None = None
-    sights: tuple[Sight, ...] = ()  # none, or one for each sequence
+    maskings: tuple[Masking, ...] = ()  # It is empty, or has one entry per sequence.
 
     @property
-    def sight(self) -> Sight:
-        """Of the only sequence."""
-        return self.sights[0] if self.sights else Sight()
+    def masking(self) -> Masking:
+        """Returns the masking of a call that has a single sequence."""
+        return self.maskings[0] if self.maskings else Masking()
 
     def only(self, index: int) -> "Options":
-        """For one sequence of a batch."""
-        return self._replace(sights=self.sights[index : index + 1])
+        return self._replace(maskings=self.maskings[index : index + 1])
 
     def with_arrays(self, convert: Callable[[str, Tensor], Tensor]) -> "Options":
-        """With each array put through `convert`, which is also given its name. The order is that of the protocol."""
+        """Returns a copy with each array replaced by `convert(name, array)`, called in the wire protocol's order."""
 
         def converted(holder: Any, *names: str) -> Any:
             return holder._replace(**{n: convert(n, array) for n in names if (array := getattr(holder, n))})
 
         by_head = converted(self, "alibi", "sinks")
-        return by_head._replace(sights=tuple(converted(sight, "mask", "depths", "blocks") for sight in self.sights))
+        return by_head._replace(
+            maskings=tuple(converted(masking, "mask", "depths", "blocks") for masking in self.maskings)
+        )
 
     def for_heads(self, span: slice) -> "Options":
         def cut(name: str, array: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ class Options(NamedTuple):
 
     @property
     def has_arrays(self) -> bool:
-        return bool(self.alibi or self.sinks or self.sights)
+        return bool(self.alibi or self.sinks or self.maskings)
 
     def check(self, q_heads: int) -> None:
         for what, values in (("alibi", self.alibi), ("sinks", self.sinks)):
@@ -69,7 +70,7 @@ DEFAULTS = Options()
 
 
 def parse_options(given: dict[str, Any], batch: int | None = None) -> Options:
-    """What needs no knowledge of the queries. With `batch`, the per-sequence options hold so many entries."""
+    """Makes the checks that do not depend on the queries. `batch` is the number of sequences in a batched call."""
     if not given:
         return DEFAULTS
     checks.known_keywords("option", given, KEYWORDS)
@@ -79,10 +80,10 @@ def parse_options(given: dict[str, Any], batch: int | None = None) -> Options:
         raise InvalidRequest(f"scale must fit float32, and {scale} does not")
     if softcap is not None and not 1e-30 <= (softcap := checks.number("softcap", softcap)) <= 1e30:
         raise InvalidRequest(f"softcap must be positive, from 1e-30 to 1e30, not {softcap}: None turns it off")
-    sights: tuple[Sight, ...] = ()
+    maskings: tuple[Masking, ...] = ()
     if not (mask is None and depths is None and blocks is None):
         columns = ([mask], [depths], [blocks]) if batch is None else _per_sequence(mask, depths, blocks, batch)
-        sights = tuple(map(parse_sight, *columns))
+        maskings = tuple(map(parse_masking, *columns))
     return Options(
         scale,
         checks.flag("causal", given.get("causal", True)),
@@ -91,7 +92,7 @@ def parse_options(given: dict[str, Any], batch: int | None = None) -> Options:
         softcap,
         None if alibi is None else as_option("alibi", alibi, "float", finite=True),
         None if sinks is None else as_option("sinks", sinks, "float"),
-        sights,
+        maskings,
     )
 
 

@@ -33,7 +33,8 @@ class Sequence:
     def __init__(self, driver: Driver, lock: threading.RLock, handle: Handle, name: str | None) -> None:
         self._driver, self._lock, self._handle = driver, lock, handle
         self._number, self._geometry = handle.number, (geometry := handle.geometry)
-        self._fitting_shapes: tuple[Any, ...] = ()  # of the last call that passed the checks and fitted one step
+        self._shapes = geometry.shapes
+        self._valid_sizes: tuple[Any, ...] = ()  # A call with these sizes is known to be valid and to fit one step.
         self.name = name
         self.layers, self.kv_heads, self.dtype = geometry.layers, geometry.kv_heads, geometry.dtype
         self.head_dim, self.value_dim = geometry.head_dim, geometry.value_dim
@@ -46,64 +47,63 @@ class Sequence:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """A copy of what `create` or `fork` was given."""
+        """Returns a copy of the metadata given to `create` or `fork`."""
         return json.loads(self._handle.metadata)
 
     def append(self, k: Any, v: Any, layer: int = 0, *, at: int | None = None) -> None:
-        """Adds tokens, all or none. `k` and `v` are [tokens, kv_heads, dim]; `at` is the length expected before."""
-        keys, values = as_tensor("k", k), self._geometry.values(k, v)
-        self._geometry.check_tokens(keys.shape, values.shape)
+        """Appends `k` and `v` [tokens, kv_heads, dim] atomically. If given, `at` must equal the current length."""
         layer, at = self._geometry.check_layer(layer), optional_count("at", at)
+        shape = self._shapes[layer]
+        keys, values = as_tensor("k", k), shape.values(k, v)
+        shape.check_tokens(keys.shape, values.shape)
         with self._lock:
-            slicing.append(self._driver, self._geometry, self._number, layer, keys, values, at)
+            slicing.append(self._driver, shape, self._number, layer, keys, values, at)
 
     def attend(self, q: Any, layer: int = 0, **options: Any) -> Any:
-        """Attention of `q` [tokens, q_heads, head_dim], whose tokens are the last ones of the sequence."""
+        """Computes attention for `q` [tokens, q_heads, head_dim], the queries of the sequence's last tokens."""
         work = Work(self._number, self._geometry.check_layer(layer), as_tensor("q", q))
         return self._step(work, parse_options(options))
 
     def decode(self, q: Any, k: Any, v: Any, layer: int = 0, *, at: int | None = None, **options: Any) -> Any:
-        """`append`, then `attend`, in one step."""
+        """Appends `k` and `v`, then attends with `q`, in one step."""
         layer, at = self._geometry.check_layer(layer), None if at is None else token_count("at", at)
-        values = self._geometry.values(k, v) if self.values_in_keys else as_tensor("v", v)
+        values = self._shapes[layer].values(k, v) if self.values_in_keys else as_tensor("v", v)
         work = Work(self._number, layer, as_tensor("q", q), as_tensor("k", k), values, at)
         return self._step(work, parse_options(options) if options else DEFAULTS)
 
     def _step(self, work: Work, options: Options) -> Any:
-        shapes = work.q.shape, work.k and work.k.shape, work.v and work.v.shape
+        shape = self._shapes[work.layer]
+        sizes = shape, work.q.shape, work.k and work.k.shape, work.v and work.v.shape
         with self._lock:
-            checked = shapes == self._fitting_shapes and (options is DEFAULTS or not options.has_arrays)
-            if checked or self._fits(work, options, shapes):
+            if sizes != self._valid_sizes or (options is not DEFAULTS and options.has_arrays):
+                work.check(shape)
+                check_options([work], options)
+                self._valid_sizes = sizes if fits_one_step([work], shape, options) else ()
+            if self._valid_sizes:
                 result = self._driver.step([work], options)
             else:
-                (result,) = slicing.step(self._driver, self._geometry, [work], options)
+                (result,) = slicing.step(self._driver, shape, [work], options)
         return result if options.return_lse else result[0]
 
-    def _fits(self, work: Work, options: Options, shapes: tuple[Any, ...]) -> bool:
-        work.check(self._geometry)
-        check_options([work], options)
-        self._fitting_shapes = shapes if fits_one_step([work], self._geometry, options) else ()
-        return bool(self._fitting_shapes)
-
     def weights(self, q: Any, layer: int = 0, *, top: int | None = None, **options: Any) -> Any:
-        """The softmax weights [tokens, q_heads, length], or (weights, positions) of the `top` largest."""
+        """Returns the softmax weights [tokens, q_heads, length], or (weights, positions) of the `top` largest."""
         work, parsed = Work(self._number, self._geometry.check_layer(layer), as_tensor("q", q)), parse_options(options)
         top = None if top is None else checks.integer("top", top, 1, MAX_TOKENS)
-        work.check(self._geometry)
+        work.check(self._shapes[work.layer])
         check_options([work], parsed)
         with self._lock:
-            return weights.weights(self._driver, self._geometry, work, parsed, top)
+            return weights.weights(self._driver, self._shapes[work.layer], work, parsed, top)
 
     def length(self, layer: int = 0) -> int:
         with self._lock:
             return self._driver.length(self._number, self._geometry.check_layer(layer))
 
     def read(self, layer: int = 0, start: int = 0, stop: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The stored keys and values of tokens [start, stop), as NumPy arrays; float32 for an 8-bit cache."""
+        """Returns the keys and values of tokens [start, stop) as NumPy arrays. An 8-bit cache yields float32."""
         layer = self._geometry.check_layer(layer)
         start, stop = token_count("start", start), optional_count("stop", stop)
         with self._lock:
-            return slicing.read(self._driver, self._geometry, self._number, layer, start, stop)
+            return slicing.read(self._driver, self._shapes[layer], self._number, layer, start, stop)
 
     def truncate(self, length: int) -> None:
         """Cuts every layer to at most `length` tokens."""
@@ -118,8 +118,8 @@ class Sequence:
         metadata: dict[str, Any] | None = None,
         replace: bool = False,
     ) -> "Sequence":
-        """A copy of the first `length` tokens, which shares their memory until either side writes.
-        With `replace`, a sequence that has the name is freed in the same step."""
+        """Returns a copy-on-write copy of the first `length` tokens. With `replace`, an existing sequence of that name
+        is freed in the same step."""
         length, name = optional_count("length", length), optional_name(name)
         text = None if metadata is None else metadata_text(metadata)
         with self._lock:
@@ -127,12 +127,12 @@ class Sequence:
         return Sequence(self._driver, self._lock, Handle(number, self._geometry, text or self._handle.metadata), name)
 
     def reserve(self, tokens: int) -> None:
-        """Makes room for so many more tokens in every layer, as a CUDA graph of `decode` needs."""
+        """Allocates room for `tokens` more tokens in every layer. Call it before capturing `decode` in a CUDA graph."""
         with self._lock:
             self._driver.reserve(self._number, token_count("tokens", tokens))
 
     def save(self, snapshot: str) -> None:
-        """Writes the sequence under that name in the state directory, replacing an earlier snapshot whole."""
+        """Writes a snapshot to the state directory, and atomically replaces any earlier one of that name."""
         with self._lock:
             self._driver.save(self._number, checks.snapshot_name(snapshot))
 

@@ -1,4 +1,4 @@
-"""Calls of any size, as a series of bounded ones that takes effect whole or not at all."""
+"""Slices a call that exceeds the driver's limits, unless the driver takes it whole. The slices commit atomically."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error, InvalidRequest
-from ..kernels.abi import ATTEND_SIGHT_BYTES
+from ..kernels.abi import ATTEND_MASKING_BYTES
 from ..sizes import format_size
-from .driver import Driver, Work, check_range
-from .geometry import Geometry
+from .driver import Attends, Driver, Work, check_range
+from .geometry import LayerShape
 from .options import Options
 from .tensors import Tensor, empty_like
 
 
 @contextlib.contextmanager
 def upload(driver: Driver, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> Iterator[None]:
-    """Keeps other writers out, and adds the tokens that the block fills in. With no tokens it is only a lock."""
-    began = True  # Ctrl-C may come just after `begin`, and ending an upload that never began is harmless
+    """Locks out other writers, and commits the tokens that the `with` block stores. With none it is only a lock."""
+    began = True  # Ctrl-C may come just after `begin`, and ending an upload that never began is harmless.
     try:
         try:
             driver.begin(sequences, layer, tokens, at)
@@ -28,68 +28,67 @@ def upload(driver: Driver, sequences: list[int], layer: int, tokens: list[int], 
         yield
         driver.end(sequences, layer, commit=True)
     except BaseException:
-        with contextlib.suppress(Error):  # a lost store drops its uploads by itself
+        with contextlib.suppress(Error):  # A store that is lost discards its uploads by itself.
             if began:
                 driver.end(sequences, layer, commit=False)
         raise
 
 
-def _fill(driver: Driver, geometry: Geometry, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:
-    for start in range(0, k.shape[0], geometry.chunk_tokens):
-        stop = start + geometry.chunk_tokens
+def _fill(driver: Driver, shape: LayerShape, sequence: int, layer: int, k: Tensor, v: Tensor) -> None:
+    for start in range(0, k.shape[0], shape.chunk_tokens):
+        stop = start + shape.chunk_tokens
         driver.fill(sequence, layer, k.tokens(start, stop), v.tokens(start, stop))
 
 
-def append(driver: Driver, geometry: Geometry, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
-    if k.shape[0] <= geometry.chunk_tokens:
+def append(driver: Driver, shape: LayerShape, sequence: int, layer: int, k: Tensor, v: Tensor, at: int | None) -> None:
+    if k.shape[0] <= shape.chunk_tokens:
         driver.append(sequence, layer, k, v, at)
         return
     with upload(driver, [sequence], layer, [k.shape[0]], [at]):
-        _fill(driver, geometry, sequence, layer, k, v)
+        _fill(driver, shape, sequence, layer, k, v)
 
 
-def step(driver: Driver, geometry: Geometry, works: list[Work], options: Options) -> list[tuple[Any, Any]]:
+def step(driver: Driver, shape: LayerShape, works: list[Work], options: Options) -> list[tuple[Any, Any]]:
     """Returns each work's output and log-sum-exp."""
     if len(works) == 1 and driver.takes_whole(works[0], options):
         return [driver.step(works, options)]
-    tokens = [0 if work.k is None else work.k.shape[0] for work in works]
+    tokens = [work.new_tokens for work in works]
     with upload(driver, [work.sequence for work in works], works[0].layer, tokens, [work.at for work in works]):
         for work in works:
             if work.k is not None and work.v is not None:
-                _fill(driver, geometry, work.sequence, work.layer, work.k, work.v)
-        return [attend(driver, geometry, work, options.only(index)) for index, work in enumerate(works)]
+                _fill(driver, shape, work.sequence, work.layer, work.k, work.v)
+        return [attend(driver, shape, work, options.only(index)) for index, work in enumerate(works)]
 
 
-def query_slices(work: Work, options: Options, most_rows: int) -> Iterator[tuple[slice, Work, Options]]:
-    """The queries of a work in pieces that each fit one step, for use inside an upload."""
+def query_slices(
+    work: Work, options: Options, most_rows: int, most_masking_bytes: float = ATTEND_MASKING_BYTES
+) -> Iterator[tuple[slice, Work, Options]]:
+    """Cuts a work's queries into slices of at most `most_rows` rows. Its new tokens must already be stored."""
     tokens, q_heads, _ = work.q.shape
     start, count = 0, max(most_rows // q_heads, 1)
     while start < tokens:
         stop = min(start + count, tokens)
-        cut = options._replace(sights=tuple(sight.tokens(start, stop) for sight in options.sights))
-        if not cut.sights or cut.sights[0].bytes <= ATTEND_SIGHT_BYTES:
-            yield (
-                slice(start, stop),
-                Work(work.sequence, work.layer, work.q.tokens(start, stop), later=tokens - stop),
-                cut,
-            )
+        cut = options._replace(maskings=tuple(masking.tokens(start, stop) for masking in options.maskings))
+        if not cut.maskings or cut.maskings[0].bytes <= most_masking_bytes:
+            later = (work.later or 0) + tokens - stop
+            yield slice(start, stop), Work(work.sequence, work.layer, work.q.tokens(start, stop), later=later), cut
             start = stop
         elif not (count := count // 2):
             raise InvalidRequest(
-                f"mask, depths and blocks take {format_size(cut.sights[0].bytes)} for one query token, and the limit "
-                f"is {format_size(ATTEND_SIGHT_BYTES)}: make the mask boolean, one for all heads, or cover fewer keys"
+                f"mask, depths and blocks take {format_size(cut.maskings[0].bytes)} for one query token, and the limit "
+                f"is {format_size(ATTEND_MASKING_BYTES)}: make the mask boolean, one for all heads, or cover fewer keys"
             )
 
 
-def attend(driver: Driver, geometry: Geometry, work: Work, options: Options) -> tuple[Any, Any]:
-    """For use inside an upload."""
+def attend(driver: Attends, shape: LayerShape, work: Work, options: Options) -> tuple[Any, Any]:
+    """Attends with any number of queries. The caller holds an upload open, so that the keys stay as they are."""
     tokens, q_heads, _ = work.q.shape
     whole = Work(work.sequence, work.layer, work.q, later=0)
     if driver.takes_whole(whole, options):
         return driver.step([whole], options)
-    out = empty_like(work.q.like, (tokens, q_heads, geometry.value_dim))
+    out = empty_like(work.q.like, (tokens, q_heads, shape.value_dim))
     lse = empty_like(work.q.like, (tokens, q_heads), float32=True) if options.return_lse else None
-    for rows, piece, cut in query_slices(work, options, geometry.step_rows):
+    for rows, piece, cut in query_slices(work, options, shape.step_rows):
         out[rows], piece_lse = driver.step([piece], cut)
         if lse is not None:
             lse[rows] = piece_lse
@@ -97,7 +96,7 @@ def attend(driver: Driver, geometry: Geometry, work: Work, options: Options) -> 
 
 
 def read(
-    driver: Driver, geometry: Geometry, sequence: int, layer: int, start: int, stop: int | None
+    driver: Driver, shape: LayerShape, sequence: int, layer: int, start: int, stop: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     def checked_stop() -> int:
         length = driver.length(sequence, layer)
@@ -106,13 +105,13 @@ def read(
         return end
 
     end = checked_stop()
-    if end - start <= geometry.chunk_tokens:
+    if end - start <= shape.chunk_tokens:
         return driver.read(sequence, layer, start, end)
     with upload(driver, [sequence], layer, [0], [None]):
         count = checked_stop() - start
-        k = np.empty((count, geometry.kv_heads, geometry.head_dim), geometry.read_dtype)
-        v = np.empty((count, geometry.kv_heads, geometry.value_dim), geometry.read_dtype)
-        for first in range(0, count, geometry.chunk_tokens):
-            last = min(first + geometry.chunk_tokens, count)
+        k = np.empty((count, shape.kv_heads, shape.head_dim), shape.read_dtype)
+        v = np.empty((count, shape.kv_heads, shape.value_dim), shape.read_dtype)
+        for first in range(0, count, shape.chunk_tokens):
+            last = min(first + shape.chunk_tokens, count)
             k[first:last], v[first:last] = driver.read(sequence, layer, start + first, start + last)
         return k, v

@@ -26,6 +26,10 @@ class HostTensor:
     def __init__(self, array: np.ndarray, like: Any) -> None:
         self.array, self.like, self.shape = array, like, array.shape
 
+    @property
+    def fields(self) -> tuple[int, ...]:
+        return self.array.ctypes.data, *self.array.strides, HOST_CODES[self.array.dtype]
+
     def tokens(self, start: int, stop: int) -> "HostTensor":
         return HostTensor(self.array[start:stop], self.like)
 
@@ -132,7 +136,7 @@ def _check_float(what: str, dtype: np.dtype) -> None:
         raise InvalidRequest(f"{what} must hold floating-point numbers, not dtype {dtype}")
 
 
-_torch_dtypes: dict[Any, tuple[int, int]] = {}  # Each maps to its code and its size in bytes.
+_torch_dtypes: dict[Any, tuple[int, int]] = {}  # It maps each dtype to its code and its size in bytes.
 
 
 def _from_torch(what: str, array: Any) -> Tensor:

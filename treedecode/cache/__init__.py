@@ -1,1 +1,1 @@
-"""Which rank holds a page, and which blocks of its pool."""
+"""The paged KV cache: it assigns pages to ranks, and maps each rank's pages to blocks of its memory pool."""

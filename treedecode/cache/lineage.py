@@ -1,4 +1,4 @@
-"""Which shards begin with the same tokens. Checkpoints use this to write only what is new, and forks only once."""
+"""Tracks the prefixes that shards share, so that a checkpoint writes only new tokens, and shared ones only once."""
 
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -7,27 +7,27 @@ Entry = TypeVar("Entry")
 
 
 class Branch:
-    """Tokens that one shard wrote, from `start` on. Those before are its parent's."""
+    """Stands for the tokens that one shard wrote from `start` on. Earlier tokens belong to its parent."""
 
-    __slots__ = ("lent_until", "parent", "start")
+    __slots__ = ("parent", "shared_until", "start")
 
     def __init__(self, parent: "Branch | None" = None, start: int = 0) -> None:
         self.parent, self.start = parent, start
-        self.lent_until = start  # others count on the tokens before this staying what they are
+        self.shared_until = start  # Forks and checkpoints rely on the tokens before this position not changing.
 
     def fork(self, length: int) -> "Branch":
         holder = self
         while holder.parent and holder.start >= length:
             holder = holder.parent
-        if length > holder.lent_until:  # never so for a save's frozen copy, whose thread thus changes nothing here
-            holder.lent_until = length
+        if length > holder.shared_until:  # This is never true for a save's fork, so its thread writes nothing here.
+            holder.shared_until = length
         return Branch(holder, length)
 
     def truncated(self, length: int) -> "Branch":
-        return self if length >= self.lent_until else self.fork(length)
+        return self if length >= self.shared_until else self.fork(length)
 
     def spans(self, length: int) -> Iterator[tuple["Branch", int]]:
-        """The branches that make up the first `length` tokens, last first, and where each stops."""
+        """Yields the branches that hold the first `length` tokens, last first, each with its end position."""
         branch = self
         while branch.parent:
             yield branch, length
@@ -36,7 +36,7 @@ class Branch:
 
 
 class Prefixes(Generic[Entry]):
-    """Finds, among the token sequences added, the one that has the longest beginning in common with another."""
+    """Finds the added token sequence that shares the longest prefix with a given one."""
 
     def __init__(self) -> None:
         self._furthest: dict[Branch, tuple[int, Entry]] = {}

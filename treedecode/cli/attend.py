@@ -1,4 +1,4 @@
-"""`treedecode attend`."""
+"""`treedecode attend` computes attention for the tensors in a file."""
 
 import zipfile
 import zlib
@@ -26,7 +26,7 @@ def attend(
     file: Annotated[Path, typer.Argument(help="An .npz or .safetensors file with q, k, v and optionally scale.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npy file to write.")],
     ranks: flags.Ranks = 2,
-    causal: Annotated[bool, typer.Option(help="Take the queries for the last tokens of the sequence.")] = True,
+    causal: Annotated[bool, typer.Option(help="Mask causally, with the queries as the last tokens.")] = True,
     device: flags.Device = "auto",
     cache_size: flags.CacheSize = None,
 ) -> None:
@@ -39,8 +39,8 @@ def attend(
     options: dict[str, Any] = {"causal": causal, "scale": scale}
     parse_options(options)
     geometry = Geometry.parse(k.shape[1], k.shape[2], _cache_dtype(k, v), value_dim=v.shape[2])
-    geometry.check_tokens(k.shape, v.shape)
-    geometry.check_queries(q.shape)
+    geometry.shapes[0].check_tokens(k.shape, v.shape)
+    geometry.shapes[0].check_queries(q.shape)
     if output.exists() and output.samefile(file):
         raise InvalidRequest(f"the output {output} is the input file: choose another")
     check_writable(output)
@@ -48,7 +48,7 @@ def attend(
     with spawn(ranks, device=device, cache_size=cache_size) as store:
         seq = store.create(**geometry.as_dict())
         seq.append(k, v)
-        # .npy has no bfloat16, and float32 holds every such number.
+        # .npy has no bfloat16, and float32 holds every bfloat16 value exactly.
         result = seq.attend(q if q.dtype.kind == "f" else q.astype(np.float32), **options)
     try:
         with output.open("wb") as stream:

@@ -19,12 +19,14 @@ def status(
     endpoint: flags.Endpoint = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show a running service's ranks, memory and sequences."""
+    """Show a running service's ranks, memory and sequences, and a model server's URL and model."""
     with contextlib.closing(open_channel(endpoint, None, TIMEOUT_SECONDS)) as channel:
         stats, named = channel.call("stats"), channel.call("describe")
     if as_json:
         print(json.dumps(stats | {"named": named}, indent=2))
         return
+    if "url" in stats:
+        out.print(f"serving {stats['model']} at {stats['url']}", soft_wrap=True)
     print_topology(stats)
     out.print(f"{stats['sequences']} sequence(s), {len(named)} of them named")
     if named:
@@ -46,5 +48,5 @@ def stop(
     try:
         stop_service(endpoint, TIMEOUT_SECONDS, checkpoint)
     except SnapshotError as error:
-        raise SnapshotError(f"{error}. The service goes on: mend that, or stop it with --no-checkpoint") from error
+        raise SnapshotError(f"{error}. The service still runs: fix that, or stop it with --no-checkpoint") from error
     out.print("stopped")

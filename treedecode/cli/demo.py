@@ -1,4 +1,4 @@
-"""`treedecode demo`."""
+"""`treedecode demo` times a decode step on random data and checks its result."""
 
 import statistics
 import time

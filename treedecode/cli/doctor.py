@@ -1,4 +1,4 @@
-"""`treedecode doctor`."""
+"""`treedecode doctor` checks a machine's hardware, speed and accuracy before a long job."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..combine.world import library_name, load_mpi
+from ..comm.world import library_name, load_mpi
 from ..diagnosis import exactness, machine, speed
 from ..diagnosis.machine import Finding
 from ..engine import resources
@@ -18,7 +18,7 @@ from .output import out, print_table
 from .ranks import on_ranks
 
 if TYPE_CHECKING:
-    from ..combine.topology import Topology
+    from ..comm.topology import Topology
 
 CACHE_BYTES = 64 << 20
 SLOW_NETWORK = speed.Speed(50, 2)
@@ -27,7 +27,7 @@ NETWORK_ROW = "sending a message between nodes"
 
 def doctor(
     ranks: Annotated[
-        int | None, typer.Option(min=1, help="Start this many ranks on this machine.", show_default="those of mpirun")
+        int | None, typer.Option(min=1, help="Start this many ranks on this machine.", show_default="set by mpirun")
     ] = None,
     device: flags.Device = "auto",
     ranks_per_node: flags.RanksPerNode = None,
@@ -35,7 +35,7 @@ def doctor(
     """Check the ranks, GPUs, cores and links, and every kernel's results. Exits with 1 if it finds a problem."""
     engine_flags: dict[str, Any] = {"device": device, "ranks_per_node": ranks_per_node, "cache_size": CACHE_BYTES}
     with on_ranks(ranks) as comm, Engine(**engine_flags) as engine:
-        from ..combine.topology import Topology  # This imports mpi4py.MPI, so MPI must have started.
+        from ..comm.topology import Topology  # This imports mpi4py.MPI, so MPI must have started.
 
         with contextlib.closing(Topology(comm, ranks_per_node, Settings.rank_timeout)) as topology:
             checks = Checks(engine, engine_flags, topology)
@@ -75,7 +75,7 @@ class Checks:
             ]
             for rank, found in zip(stats["ranks"], self._ranks, strict=True)
         ]
-        self._print_table(["rank", "node", "host", "device", "running on", "cores", "peer GPUs"], rows)
+        self._print_table(["rank", "node", "host", "device", "hardware", "CPU cores", "peer GPUs"], rows)
         yield from machine.findings(self._ranks, self._flags["device"] != "cpu", stats["combine"] == "host")
         if len(self._ranks) > 1 and load_mpi().Query_thread() < load_mpi().THREAD_MULTIPLE:
             fix = "load an MPI that has MPI_THREAD_MULTIPLE"
@@ -87,17 +87,17 @@ class Checks:
         threads = None if me.gpu else resources.share_of_cores(me.cores, neighbours, resources.cpu_quota())
         own: dict[str, Any] = {"device": engine.device, "threads": threads}
         with Engine(load_mpi().COMM_SELF, cache_size=speed.CACHE_BYTES, **own) as single:
-            speeds: dict[str, speed.Speed | None] = {"reading the cache on one rank": speed.of_device(single)}
+            speeds: dict[str, speed.Speed | None] = {"attending to one rank's cache": speed.measure_device(single)}
         with Engine(topology.node, cache_size=CACHE_BYTES, **own) as node:
-            speeds["merging results within a node"] = speed.of_combine(node) if topology.node.size > 1 else None
-        speeds[NETWORK_ROW] = speed.of_network(topology)
-        speeds["merging results across all nodes"] = speed.of_combine(engine) if topology.nodes > 1 else None
+            speeds["merging results within a node"] = speed.measure_combine(node) if topology.node.size > 1 else None
+        speeds[NETWORK_ROW] = speed.measure_network(topology)
+        speeds["merging results across all nodes"] = speed.measure_combine(engine) if topology.nodes > 1 else None
         slowest = {}
         for label, mine in speeds.items():
             if measured := [theirs for theirs in topology.gather(mine) if theirs]:
                 slowest[label] = speed.Speed(max(time for time, _ in measured), min(rate for _, rate in measured))
         rows = [[label, f"{time:.0f}", f"{rate:.2f}"] for label, (time, rate) in slowest.items()]
-        self._print_table(["measured on the slowest rank", "latency (us)", "bandwidth (GB/s)"], rows)
+        self._print_table(["operation (on the slowest rank)", "latency (us)", "bandwidth (GB/s)"], rows)
         network = slowest.get(NETWORK_ROW)
         if network and (network.microseconds > SLOW_NETWORK.microseconds or network.gb_per_s < SLOW_NETWORK.gb_per_s):
             fix = "use the site's MPI module and uninstall the mpich wheel, if the cluster has InfiniBand"
@@ -117,8 +117,8 @@ class Checks:
             if wrong := [case for case, fraction in errors.items() if not all(topology.gather(bool(fraction < 1)))]:
                 cause = f"kernel {kernel} with combine {combine} gives wrong results for {', '.join(wrong)}"
                 yield Finding(True, cause, "choose another --kernel or --combine, and report this")
-        self.print("The error against float64 for each kind of cache, where 1 is the most that is allowed:")
-        self._print_table(["kernel", "combine", *errors], rows)
+        self.print("The error against float64 for each kind of cache, as a fraction of its bound (below 1 passes):")
+        self._print_table(["--kernel", "--combine", *errors], rows)
 
 
 def _ranges(numbers: list[int]) -> str:

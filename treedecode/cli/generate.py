@@ -1,168 +1,218 @@
-"""`treedecode generate` reads its flags and files and chooses a store here. generate_job.py runs the model."""
+"""`treedecode generate` reads its flags, and chooses between model_run.py and generate_http.py."""
 
-import contextlib
-import gc
-import importlib.util
-import logging
+import json
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from .. import checks
-from ..api.geometry import CACHE_DTYPES
-from ..api.store import Store
-from ..combine.world import launched_ranks, world
-from ..engine.engine import Engine
-from ..errors import Error, InvalidRequest, Unavailable
-from ..kernels.abi import BLOCK_BYTES
-from ..service.client import connect
-from ..service.launcher import SHARING_CORES
-from ..service.spawn import spawn
+from ..comm.world import launched_ranks
+from ..errors import InvalidRequest
+from ..questions.question import MAX_NEW_TOKENS, Question
 from ..settings import Settings, default_endpoint
-from . import flags
+from . import flags, model_run
+from .generate_http import ServerRun
+from .inputs import context_paths, read_document, read_on_rank_0, stored_settings
+from .model_server import find_model_server, open_client
 from .ranks import ending_all_ranks
 
-MODEL_DTYPES = ("auto", "float32", "float16", "bfloat16")
+# A model server has fixed these when it started.
+SERVER_FLAGS = ("max_model_len", "dtype", "cache_dtype", "chunk_tokens", "device", "revision")
+NOT_OVER_HTTP = {
+    "verify": "the check needs the model in this process, so drop the flag, or pass --ranks 1 and --model",
+    "raw": "the server would turn text into control tokens, so drop the flag, or pass --ranks 1 and --model",
+} | dict.fromkeys(SERVER_FLAGS, "it was set when the server started, so give it to `treedecode serve`")
+STREAMED_SETTINGS = {"max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"}
 
 
 def generate(
-    model: Annotated[str, Option(help="A name on the Hugging Face hub, or a directory.")],
-    context: Annotated[list[Path], Option(help="The document, as UTF-8 text. Several files are joined in order.")],
-    prompt: Annotated[list[str], Option(help="A question about it. May be repeated; each is asked on its own.")],
-    max_new_tokens: Annotated[int, Option(min=1, help="For each answer.")] = 256,
-    max_model_len: Annotated[
-        int | None, Option(min=1, help="The most tokens of prompt and answer.", show_default="the model's limit")
+    invocation: Context,
+    context: flags.ContextFiles = None,
+    more: flags.MoreFiles = None,
+    prompt: Annotated[list[str] | None, Option(help="A question. May be repeated; each is asked on its own.")] = None,
+    prompts: Annotated[
+        Path | None, Option(help="A file with a question on each line, or with objects if its name ends in .jsonl.")
     ] = None,
-    temperature: Annotated[float | None, Option(help="Above 0 samples.", show_default="greedy")] = None,
-    top_k: Annotated[int | None, Option(help="Sample among so many tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample among the tokens that hold this much probability.")] = None,
-    seed: Annotated[int | None, Option(help="For sampling.")] = None,
-    dtype: Annotated[str, Option(help="Of the weights: float32, float16, bfloat16, or auto for as saved.")] = "auto",
-    cache_dtype: Annotated[
-        str | None, Option(help="Also the lossy int8 and float8_e4m3.", show_default="that of the weights")
+    output: Annotated[
+        str | None, Option(help="Write the answers to this file as JSON Lines, or to - . A rerun adds only the rest.")
     ] = None,
-    name: Annotated[str | None, Option(help="Keep the document's cache, in the service or --state-dir.")] = None,
+    model: Annotated[
+        str | None,
+        Option(help="A name on the Hugging Face hub, or a directory.", show_default="the document's or the server's"),
+    ] = None,
+    revision: flags.Revision = None,
+    encoding: flags.Encoding = None,
+    system: Annotated[str | None, Option(help="A system message to put before the document.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Use no chat template, and continue the text.")] = False,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in each answer.")] = MAX_NEW_TOKENS,
+    max_model_len: flags.MaxModelLen = None,
+    stop: Annotated[list[str] | None, Option(help="End an answer before this text. May be repeated.")] = None,
+    samples: Annotated[int | None, Option(min=1, help="Sample so many answers to each question.")] = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: Annotated[float | None, Option(help="Sample among tokens with this share of the top probability.")] = None,
+    seed: flags.Seed = None,
+    presence_penalty: Annotated[float | None, Option(help="For each token that the answer already has.")] = None,
+    frequency_penalty: Annotated[float | None, Option(help="For each time that the answer has a token.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="A factor for tokens of the prompt or the answer.")] = None,
+    logit_bias: Annotated[str | None, Option(help='JSON with a bias for each token id, such as {"13": -5}.')] = None,
+    min_tokens: Annotated[int | None, Option(help="No answer ends before so many tokens.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Run past the model's end tokens.")] = False,
+    dtype: flags.ModelDtype = "auto",
+    weights: flags.Weights = None,
+    cache_dtype: flags.CacheDtype = None,
+    name: Annotated[str | None, Option(help="Store the document, or use the stored one, in --state-dir.")] = None,
     verify: Annotated[bool, Option("--verify", help="Compare with the stock model and with float64.")] = False,
-    chunk_tokens: Annotated[int, Option(min=1, help="Tokens per call of the model in the prefill.")] = 4096,
-    endpoint: flags.Endpoint = None,
-    ranks: Annotated[int | None, Option(min=1, help="Start a service of so many ranks on this machine.")] = None,
+    chunk_tokens: flags.ChunkTokens = 4096,
+    endpoint: flags.ModelEndpoint = None,
+    ranks: flags.ModelRanks = None,
     device: flags.Device = "auto",
     cache_size: flags.CacheSize = None,
     state_dir: flags.StateDir = None,
 ) -> None:
-    """Answer questions about a long document with a Hugging Face model.
+    """Answer questions about a long document with a Hugging Face model. Without a question, only store the document.
 
-    The cache goes to a service of --ranks, to the ranks of mpirun, to a running service, or else into this process.
+    The model and its cache are cut over --ranks, or over the ranks of mpirun. Otherwise a running model server gets the
+    text. Without one, the model runs in this process, and the cache goes to a running service if there is one.
     """
-    for question in prompt:
-        if any("\ud800" <= character <= "\udfff" for character in question):
-            raise InvalidRequest(f"the prompt {checks.shown(question)} is not UTF-8")
-    checks.choice("--dtype", dtype, MODEL_DTYPES)
-    checks.choice("--cache-dtype", cache_dtype or "float32", CACHE_DTYPES)
-    store_flags: dict[str, Any] = {"device": device, "cache_size": cache_size, "state_dir": state_dir}
-    with ending_all_ranks(), contextlib.ExitStack() as stack:
-        document = _read_document(context)
-        open_store, model_device = _choose_store(stack, endpoint, ranks, store_flags, name)
-        if not model_device:
-            os.environ.update(SHARING_CORES | dict(os.environ))  # This must precede torch's threads.
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-            raise Unavailable("generate needs torch and transformers: pip install 'treedecode[transformers]'")
-        with _without_garbage_collection():
-            from .generate_job import GenerateJob
+    with ending_all_ranks():
+        layout = model_run.checked_layout(dtype, cache_dtype, weights)
+        engine: dict[str, Any] = {"device": device, "cache_size": cache_size, "state_dir": state_dir}
+        paths, uses_service = context_paths(context, more, prompts), _uses_service(endpoint, ranks, engine, name)
+        if uses_service and weights is not None:
+            raise InvalidRequest(
+                "--weights does not apply to a running service, which has cut its own model or holds only the cache: "
+                "drop --weights, or start ranks for it with --ranks or mpirun"
+            )
+        _check_inputs(invocation.params, bool(paths))
+        settings = _settings(invocation.params)
+        is_batch = bool(prompts or output or settings.keys() - STREAMED_SETTINGS)
+        if verify and (is_batch or stop or not prompt):
+            raise InvalidRequest("--verify needs --prompt, and no setting but a temperature, top-k, top-p and a seed")
+        questions = _questions(prompt or [], prompts, None if paths else encoding, settings, is_batch)
+        document = {"text": read_document(paths, encoding) if paths else "", "system": system, "raw": raw}
+        if uses_service and (server := find_model_server(endpoint)):
+            _refuse_flags_for_own_model(invocation, bool(questions), bool(paths and name))
+            run = ServerRun(open_client(server, model), str(document["text"]), system, name)
+            return run.answer_all(questions, output) if is_batch else run.stream(questions)
+        if uses_service and (is_batch or not paths):
+            raise InvalidRequest(
+                "this service holds only caches, so it needs --context and answers only --prompt with plain sampling: "
+                "start a model server, or pass --ranks"
+            )
+        stored = _stored_settings(state_dir, name, needs_text=not paths, must_write=not questions)
+        if (source := model or stored.get("model")) is None:
+            raise InvalidRequest("--model is needed, unless the document is stored or a model server answers")
+        document = document if paths else {key: stored[key] for key in document}
+        document |= {"name": name, "cache_dtype": cache_dtype or stored.get("cache_dtype")}
+        job = {
+            "source": source,
+            "revision": revision or (stored.get("revision") if source == stored.get("model") else None),
+            "is_stored": not paths,
+            "document": document | {"chunk_tokens": chunk_tokens, "max_model_len": max_model_len},
+        }
+        if is_batch:
+            kind, job = "batch", job | {"questions": list(map(vars, questions)), "output": output or (prompts and "-")}
+        elif questions:
+            kind, job = "stream", job | {"questions": prompt, "settings": settings, "verify": verify}
+        else:
+            kind = "store"
+        request = model_run.Request(kind, job, engine, stored.get("dtype", dtype) if dtype == "auto" else dtype, layout)
+        return model_run.run_with_service(request, endpoint) if uses_service else model_run.run_on(ranks, request)
 
-        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        with _failing_on_every_rank():
-            job = GenerateJob(model, document, prompt, max_new_tokens, sampling, verify, max_model_len)
-            job.load(dtype, model_device or device)
-        job.run(open_store(), name=name, cache_dtype=cache_dtype, chunk_tokens=chunk_tokens)
 
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Looking for garbage among torch's and transformers' objects would take a quarter of the time to start."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-@contextlib.contextmanager
-def _failing_on_every_rank() -> Iterator[None]:
-    """Refuses on all ranks what one refuses. The wait has no deadline, since another rank may be downloading."""
-    problem = None
-    try:
-        yield
-    except Error as error:
-        if launched_ranks() == 1:
-            raise
-        problem = str(error)
-    if launched_ranks() > 1 and (problem := next(filter(None, world().allgather(problem)), None)):
+def _check_inputs(given: dict[str, Any], has_context: bool) -> None:
+    has_questions = bool(given["prompt"] or given["prompts"])
+    problems = {
+        "give the document with --context, or the --name of a stored one": not (has_context or given["name"]),
+        "give questions with --prompt or --prompts, or a --name to store": not (has_questions or given["name"]),
+        "give either --prompt or --prompts": given["prompt"] and given["prompts"],
+        "--output needs questions, from --prompt or --prompts": given["output"] is not None and not has_questions,
+        "--output must name a file, or be -": given["output"] == "",
+        "a stored document has its own --system and --raw: drop them, or give its --context too": (
+            (given["system"] is not None or given["raw"]) and not has_context
+        ),
+        "--encoding needs a file to read": given["encoding"] and not (has_context or given["prompts"]),
+    }
+    if problem := next((problem for problem, is_found in problems.items() if is_found), None):
         raise InvalidRequest(problem)
 
 
-def _read_document(paths: list[Path]) -> str:
-    """Only rank 0 reads, because a launcher gives its standard input to that rank alone."""
-    text, alone = "", launched_ranks() == 1
-    with _failing_on_every_rank():
-        if alone or world().rank == 0:
-            text = "\n\n".join(map(_read, paths))
-    return text if alone else world().bcast(text)
-
-
-def _read(path: Path) -> str:
+def _settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that were given and that apply to each question."""
+    names = STREAMED_SETTINGS | {"min_p", "min_tokens", *(name for name in given if name.endswith("_penalty"))}
+    settings = {name: given[name] for name in names} | {
+        "n": given["samples"],
+        "stop": list(given["stop"] or ()) or None,
+    }
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InvalidRequest(f"cannot read the context {str(path)!r}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InvalidRequest(f"the context {str(path)!r} is not UTF-8 ({error.reason}): save it as UTF-8") from error
-    if "\0" in text:
-        raise InvalidRequest(f"the context {str(path)!r} is not UTF-8 text, as it has NUL bytes: save it as UTF-8")
-    if not text.strip():
-        raise InvalidRequest(f"the context {str(path)!r} is empty")
-    return text
+        settings["logit_bias"] = given["logit_bias"] and json.loads(given["logit_bias"])
+    except ValueError:
+        raise InvalidRequest(f"--logit-bias must be JSON, not {checks.shown(given['logit_bias'])}") from None
+    settings["ignore_eos"] = given["ignore_eos"] or None
+    return {name: value for name, value in settings.items() if value is not None}
 
 
-def _choose_store(
-    stack: contextlib.ExitStack, endpoint: str | None, ranks: int | None, given: dict[str, Any], name: str | None
-) -> tuple[Callable[[], Store], str | None]:
-    """Returns a function that opens the store and, for an engine, the device that the weights belong on.
+def _questions(
+    typed: list[str], path: Path | None, encoding: str | None, settings: dict[str, Any], is_batch: bool
+) -> list[Question]:
+    if not (typed or path) and settings != {"max_new_tokens": MAX_NEW_TOKENS}:
+        raise InvalidRequest("the flags for sampling and stopping need questions, from --prompt or --prompts")
+    for text in (*typed, *settings.get("stop", ())):
+        checks.text("the prompt", text)
+    if is_batch:
+        model_run.check_installed("pydantic", "msgspec")
+        from ..questions.question_file import checked_questions, read_questions
 
-    The store opens later, since its default size depends on the memory that the weights leave.
-    """
+        return read_on_rank_0(
+            lambda: read_questions(path, encoding, settings) if path else checked_questions(typed, settings)
+        )
+    checks.sampling(*map(settings.get, ("temperature", "top_k", "top_p", "seed")))
+    checks.stop_strings(settings.get("stop", []))
+    fields = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in settings.items()}
+    return [Question(number, text, fields) for number, text in enumerate(typed, 1)]
+
+
+def _stored_settings(state_dir: str | None, name: str | None, needs_text: bool, must_write: bool) -> dict[str, Any]:
+    def read() -> dict[str, Any]:
+        assert name
+        folder = checks.path("--state-dir", state_dir)
+        if must_write and folder.exists() and not os.access(folder, os.W_OK):
+            raise InvalidRequest(f"cannot store the document, since {folder} is not writable")
+        return stored_settings(folder, name, needs_text)
+
+    return read_on_rank_0(read) if state_dir else {}
+
+
+def _refuse_flags_for_own_model(invocation: Context, has_questions: bool, would_store: bool) -> None:
+    if would_store or not has_questions:
+        raise InvalidRequest(
+            "--name does not apply to a model server, except to ask about a document that is stored already: "
+            "store it with --state-dir, or drop --name, since the server caches every prompt by itself"
+        )
+    for flag, advice in NOT_OVER_HTTP.items():
+        if (source := invocation.get_parameter_source(flag)) and source.name != "DEFAULT":
+            raise InvalidRequest(f"--{flag.replace('_', '-')} does not apply to a model server: {advice}")
+
+
+def _uses_service(endpoint: str | None, ranks: int | None, given: dict[str, Any], name: str | None) -> bool:
+    """Refuses flags that contradict each other about where the cache goes."""
     Settings.parse(given)
     if name is not None:
         checks.name(name)
     if sum((endpoint is not None, ranks is not None, launched_ranks() > 1)) > 1:
         raise InvalidRequest("--endpoint, --ranks and mpirun each choose where the cache goes: use one of them")
     wants_own = given["cache_size"] or given["state_dir"]
-    is_running = "TREEDECODE_ENDPOINT" in os.environ or Path(default_endpoint()).exists()
-    if endpoint is not None or (is_running and not (ranks or wants_own) and launched_ranks() == 1):
+    has_service = "TREEDECODE_ENDPOINT" in os.environ or Path(default_endpoint()).exists()
+    if endpoint is not None or (has_service and not (ranks or wants_own) and launched_ranks() == 1):
         if wants_own:
             raise InvalidRequest("a running service has its own --cache-size and --state-dir: drop them, or --endpoint")
-        _log_to_stderr(0)
-        client = stack.enter_context(connect(endpoint))
-        return lambda: client, None
+        return True
     if (name is None) != (given["state_dir"] is None):
         raise InvalidRequest(
             "without a running service, --name and --state-dir keep the cache only together: give both"
         )
-    given = given | {"restore": name is not None}
-    if ranks:
-        _log_to_stderr(0)
-        return lambda: stack.enter_context(spawn(ranks, **given)), None
-    with Engine(device=given["device"], cache_size=BLOCK_BYTES) as probe:
-        device = probe.device
-    _log_to_stderr(world().rank)
-    return lambda: stack.enter_context(Engine(**given)), device
-
-
-def _log_to_stderr(rank: int) -> None:
-    log = logging.getLogger("treedecode")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.ERROR if rank else logging.INFO)
+    return False

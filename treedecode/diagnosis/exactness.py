@@ -15,7 +15,7 @@ Q_HEADS, KV_HEADS, HEAD_DIM, PREFILL_TOKENS = 8, 2, 64, 40
 
 
 def paths(on_gpus: bool, ranks_share_a_node: bool) -> list[tuple[str, str]]:
-    """Returns the pairs of the flags `kernel` and `combine` that are to be checked."""
+    """Returns the combinations of --kernel and --combine to check."""
     if not on_gpus:
         return [(kernel, "host") for kernel in supported_instruction_sets()]
     return [("auto", "host"), ("portable", "host"), *[("auto", "peer")] * ranks_share_a_node]
@@ -31,18 +31,18 @@ def errors(engine: Engine) -> Iterator[tuple[str, float]]:
 
 
 def _worst_error(engine: Engine, tokens: int, dtype: str, **keywords: Any) -> float:
-    """Takes the worst of a prefill, a decode step and a batch of two sequences."""
+    """Returns the worst error of a prefill, a decode step and a batch, as a fraction of the bound."""
     rng, seq = np.random.default_rng(0), engine.create(kv_heads=KV_HEADS, head_dim=HEAD_DIM, dtype=dtype, **keywords)
     rounding = NUMPY_DTYPES["bfloat16" if dtype == "bfloat16" else "float16"]
 
-    def step(count: int) -> Any:
+    def random_qkv(count: int) -> Any:
         shapes = [(count, heads, HEAD_DIM) for heads in (Q_HEADS, KV_HEADS, KV_HEADS)]
         return [rng.standard_normal(shape, np.float32).astype(rounding).astype(np.float32) for shape in shapes]
 
-    seq.append(*step(tokens)[1:])
+    seq.append(*random_qkv(tokens)[1:])
     found = []
     for seqs, count in (([seq], PREFILL_TOKENS), ([seq], 1), ([seq, fork := seq.fork(9)], 1)):
-        q, k, v = ([array] * len(seqs) for array in step(count))
+        q, k, v = ([array] * len(seqs) for array in random_qkv(count))
         for member, out in zip(seqs, engine.decode(seqs, q, k, v), strict=True):
             found.append(reference.relative_error(out, reference.attention(q[0], *member.read())[0]))
     seq.free()

@@ -12,7 +12,7 @@ from ..engine import resources
 
 
 class Finding(NamedTuple):
-    is_problem: bool  # A finding that is no problem only costs speed.
+    is_problem: bool  # If false, it is a warning about something that only costs speed.
     cause: str
     fix: str
 
@@ -70,7 +70,7 @@ def findings(all_ranks: list[Hardware], wants_gpus: bool, merges_on_host: bool) 
 def _core_findings(host: str, ranks: list[Hardware]) -> Iterator[Finding]:
     used, allowed = len({core for rank in ranks for core in rank.cores}), ranks[0].allowed_cores
     if used < len(ranks):
-        cause = f"{len(ranks)} ranks share {used} core(s) on {host}, and wait for each other"
+        cause = f"{len(ranks)} ranks share {used} core(s) on {host}, so they wait for each other"
         yield Finding(False, cause, "start fewer ranks, or ask for more cores (--cpus-per-task)")
     elif used < allowed and not ranks[0].gpu:
         cause = f"the ranks on {host} are bound to {used} of the {allowed} cores that they may use"

@@ -1,7 +1,7 @@
-"""The checks of a call that depend on what its sequence holds."""
+"""Checks a call against the current state of its sequence."""
 
 from ..api.driver import Work, fits_one_step
-from ..api.geometry import MAX_TOKENS
+from ..api.geometry import MAX_TOKENS, Geometry, LayerShape
 from ..api.options import Options
 from ..cache.admission import Claim
 from ..cache.record import Record
@@ -10,20 +10,20 @@ from ..errors import CacheFull, InvalidRequest
 
 
 def claims_for(shard: Shard, tokens: int, at: int | None) -> list[Claim]:
-    """What must be admitted before so many tokens can be added."""
+    """Checks an append of `tokens` tokens, and returns the claims for memory that must be admitted first."""
     if at is not None and at != shard.length:
         raise InvalidRequest(f"at={at}, but the layer's length is {shard.length}: nothing was appended")
     stop = shard.length + tokens
     if stop > MAX_TOKENS:
         raise CacheFull(f"a layer holds at most {MAX_TOKENS} tokens, and this one would have {stop}")
-    return [(shard, shard.writable, stop)] if stop > shard.writable else []
+    return [Claim(shard, shard.writable, stop)] if stop > shard.writable else []
 
 
 def check_not_torn(record: Record, shard: Shard, at: int | None) -> None:
-    """Refuses tokens for a layer that a checkpoint caught behind the first one, once that has moved on without it.
-    With `retain` the layers ahead may not even move on, since they would drop what going back needs."""
-    behind = record.shards[-1].length
-    left_behind = shard.length < record.torn_at < record.shards[0].length
+    """Guards a sequence that was checkpointed between two layers. A lagging layer takes no tokens once the first layer
+    has grown again. With `retain`, the leading layers may not grow, as they would drop what a rollback needs."""
+    behind = record.by_layer[-1].length
+    left_behind = shard.length < record.torn_at < record.by_layer[0].length
     if at is None and (left_behind or (record.geometry.retain and behind < record.torn_at <= shard.length)):
         raise InvalidRequest(
             f"this sequence was checkpointed between two layers, and its last ones lack the tokens from {behind} "
@@ -32,16 +32,16 @@ def check_not_torn(record: Record, shard: Shard, at: int | None) -> None:
 
 
 def check_keys(work: Work, options: Options, index: int, shard: Shard, length: int) -> None:
-    """Whether `length` keys suit the queries and the options of a step's work of that index."""
+    """Checks that `length` keys suit the queries and the options of the work at `index` in a step."""
     queries = work.q.shape[0] + (work.later or 0)
     if options.causal and 0 < length < queries:
         raise InvalidRequest(
             f"{queries} causal queries need at least as many keys, and there are {length}: "
             "append their keys first, or pass causal=False"
         )
-    if options.sights:
-        options.sights[index].check_length(length)
-        queries += options.sights[index].earlier
+    if options.maskings:
+        options.maskings[index].check_length(length)
+        queries += options.maskings[index].earlier
     if shard.kept_from:
         check_kept("attend to", max(length - queries - (options.window or MAX_TOKENS) + 1, 0), shard)
 
@@ -61,15 +61,17 @@ def check_within(action: str, length: int, record: Record) -> None:
         raise InvalidRequest(f"cannot {action} {length} tokens: the longest layer's length is {longest}")
 
 
-def check_capturable(record: Record, work: Work, new_tokens: int, options: Options) -> None:
-    shard, retain = record.shards[work.layer], record.geometry.retain
-    if not fits_one_step([work], record.geometry, options._replace(sights=())):
+def check_capturable(works: list[Work], geometry: Geometry, shape: LayerShape, options: Options) -> None:
+    if not fits_one_step(works, shape, options._replace(maskings=())):
         raise InvalidRequest("a call this large cannot be part of a CUDA graph: only one that fits one step can")
-    if any(sight.blocks for sight in options.sights):
+    if any(masking.blocks for masking in options.maskings):
         raise InvalidRequest("blocks cannot be part of a CUDA graph, since its shape depends on the length")
-    if retain and (kept := retain[work.layer]) and (options.window or MAX_TOKENS) > kept + 1:
+    if geometry.retain and (kept := geometry.retain[works[0].layer]) and (options.window or MAX_TOKENS) > kept + 1:
         raise InvalidRequest(f"in a CUDA graph, a layer that retains {kept} tokens needs a window within those")
+
+
+def check_reserved(work: Work, shard: Shard) -> None:
     if work.at is not None:
         raise InvalidRequest("at= cannot be part of a CUDA graph, whose replays find another length each time")
-    if new_tokens and shard.length + new_tokens > shard.reserved:
+    if work.new_tokens and shard.length + work.new_tokens > shard.reserved:
         raise InvalidRequest("a captured decode cannot allocate: call reserve(tokens) before the capture")

@@ -1,4 +1,4 @@
-"""What a rank may really use: its cores, its memory and its GPU."""
+"""Finds the cores, the memory and the GPU that a rank may use."""
 
 import atexit
 import collections
@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
-MEMORY_SHARES = {"cuda": 0.75, "cpu": 0.5}  # of the free memory, that a cache takes by default
+MEMORY_SHARES = {"cuda": 0.75, "cpu": 0.5}  # By default a cache takes this share of the free memory.
+MOST_FOR_WEIGHTS = 0.9  # Weights that take a larger share leave no room for the activations.
 
 
-def _give_cupy_a_cache() -> None:
-    """Importing CuPy fails where it cannot make that directory, as under a home that is read-only or full."""
+def _ensure_cupy_cache_dir() -> None:
+    """Moves CuPy's kernel cache if the home directory is read-only or full, since importing CuPy would then fail."""
     if "CUPY_CACHE_DIR" in os.environ or not importlib.util.find_spec("cupy"):
         return
     try:
@@ -26,7 +27,7 @@ def _give_cupy_a_cache() -> None:
 
 
 def why_no_gpu() -> str | None:
-    _give_cupy_a_cache()
+    _ensure_cupy_cache_dir()
     try:
         import cupy
     except ImportError as error:
@@ -39,15 +40,15 @@ def why_no_gpu() -> str | None:
 
 
 def choose_gpu(host_rank: int, launched: list[int | None], visible_gpus: int) -> int:
-    """`launched` has the places that the launcher gave this engine's ranks on the host. Going by them keeps the
-    engines of several sub-communicators off each other's GPUs."""
+    """Returns this rank's GPU. `launched` holds the launcher's local ranks of this engine's processes on the host.
+    Using them keeps the engines of different sub-communicators off each other's GPUs."""
     gpus = [place % visible_gpus for place in launched if place is not None]
     is_spread = len(gpus) == len(launched) and len(set(gpus)) == min(len(gpus), visible_gpus)
     return gpus[host_rank] if is_spread else host_rank % visible_gpus
 
 
 def share_of_cores(mine: list[int], everyones: list[list[int]], quota: float | None) -> int:
-    """A rank's threads, given the cores that it and each rank of its host may run on, and their joint CPU quota."""
+    """Returns a rank's thread count, given its CPU affinity, those of all ranks on its host, and their joint quota."""
     users = collections.Counter(core for cores in everyones for core in cores)
     share = sum(1 / users[core] for core in mine)
     if quota is not None:
@@ -56,7 +57,7 @@ def share_of_cores(mine: list[int], everyones: list[list[int]], quota: float | N
 
 
 def cpu_quota() -> float | None:
-    """The cores' worth of time that control groups allow this process, if they limit it."""
+    """Returns this process's cgroup CPU quota in cores, or None if it has none."""
     quotas = [line.split() for line in _cgroup_values("", "cpu.max")]
     periods = _cgroup_values("cpu", "cpu.cfs_period_us")
     quotas += [list(pair) for pair in zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), periods, strict=False)]
@@ -64,21 +65,21 @@ def cpu_quota() -> float | None:
 
 
 def allowed_cores() -> int:
-    """How many this job could use, however its ranks are bound."""
+    """Returns how many cores this job could use, regardless of how its ranks are bound."""
     listed = next(iter([*_cgroup_values("", "cpuset.cpus.effective"), *_cgroup_values("cpuset", "cpuset.cpus")]), "")
     spans = [[int(core) for core in span.split("-")] for span in listed.split(",") if span]
     return sum(span[-1] - span[0] + 1 for span in spans) or os.cpu_count() or 1
 
 
 def free_host_memory() -> int:
-    """Bytes available, within the limit that Slurm or a container has set."""
+    """Returns the available bytes, capped by any limit that Slurm or a container has set."""
     available = next(line for line in Path("/proc/meminfo").read_text().splitlines() if line.startswith("MemAvailable"))
     limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
     return min([int(available.split()[1]) << 10, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _cgroup_values(controller: str, file: str) -> Iterator[str]:
-    """The file's content in this process's control group and each one above it. Version 2 has no controller name."""
+    """Yields the file's content for this process's cgroup and each ancestor. For cgroup v2, `controller` is empty."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import checks
-from ..cache.placement import Seat
-from ..combine.world import library_name, load_mpi, world
+from ..comm.mesh import Mesh
+from ..comm.world import library_name, load_mpi, world
 from ..errors import Error, InvalidRequest, Unavailable
 from ..kernels.abi import BLOCK_BYTES
 from ..settings import Settings
@@ -16,7 +16,8 @@ from ..sizes import format_size
 from .resources import why_no_gpu
 
 if TYPE_CHECKING:
-    from ..combine.topology import Topology
+    from ..comm.groups import Groups
+    from ..comm.topology import Topology
     from .backend import Backend
     from .core import Core
 
@@ -27,21 +28,23 @@ def start(comm: Any, settings: Settings) -> "Core":
     comm = world() if comm is None else comm
     if not isinstance(comm, load_mpi().Intracomm) or not comm:
         raise InvalidRequest(f"comm must be an mpi4py communicator that includes this rank, not {checks.shown(comm)}")
-    # These import mpi4py.MPI, which has to wait until `world` has had its say.
-    from ..combine.topology import Topology
+    # These import mpi4py.MPI, which must not happen before `world` has configured and initialized MPI.
+    from ..comm.groups import Groups
+    from ..comm.topology import Topology
     from .core import Core
 
     topology = Topology(comm, settings.ranks_per_node, settings.rank_timeout)
     _check_agreement(topology, settings)
     if state_dir := settings.state_dir:
-        topology.together(lambda: _make(state_dir))
-    backend = _backend(topology, settings)
+        topology.together(lambda: _make_state_dir(state_dir))
+    mesh, groups = _make_mesh(topology, settings), Groups(topology)
+    backend = _make_backend(groups, mesh, settings)
     if topology.rank == 0:
         ranks = f"{topology.size} rank(s) on {topology.nodes} node(s) under {library_name()}"
-        cache = format_size(backend.capacity * BLOCK_BYTES)
+        cache = format_size(backend.memory.capacity * BLOCK_BYTES)
         log.info("%s; rank 0 runs on %s with a cache of %s", ranks, backend.description, cache)
         log.info("combine: %s (%s)", *backend.combine_path)
-    core = Core(topology, backend, state_dir)
+    core = Core(groups, backend, state_dir)
     if settings.restore:
         try:
             core.run_transfer(core.storage.claim_checkpoints(restore=True))
@@ -51,60 +54,53 @@ def start(comm: Any, settings: Settings) -> "Core":
     return core
 
 
-def _backend(topology: "Topology", settings: Settings) -> "Backend":
-    from ..combine.host import HostTree
-
-    seat, tree = _seat(topology, settings), HostTree(topology)
-    if not settings.cpu_ranks:
-        return _backend_class(topology, settings.device_kind)(seat, tree, tree, settings)
+def _make_backend(groups: "Groups", mesh: Mesh, settings: Settings) -> "Backend":
+    own, mixed = groups.axes(mesh, mixed=False), groups.axes(mesh, mixed=True)
+    if not mesh.has_spares:
+        return _backend_class(groups.topology, settings.device_kind)(mesh, own, mixed, settings)
     # Each kind of rank takes the flags that are meant for it.
-    if seat.is_spare:
+    if mesh.is_spare:
         settings = dataclasses.replace(settings, device="cpu", combine="auto")
     else:
         kernel = settings.kernel if settings.kernel == "portable" else "auto"
         device = "cuda" if settings.device == "auto" else settings.device
         settings = dataclasses.replace(settings, device=device, threads=None, kernel=kernel)
-    own = topology.of_kind(seat.is_spare)
-    return topology.together(lambda: _backend_class(own, settings.device_kind)(seat, tree, HostTree(own), settings))
+    return groups.topology.together(
+        lambda: _backend_class(own.ranks.topology, settings.device_kind)(mesh, own, mixed, settings)
+    )
 
 
-def _seat(topology: "Topology", settings: Settings) -> Seat:
+def _make_mesh(topology: "Topology", settings: Settings) -> Mesh:
     smallest, groups = min(topology.gather(topology.node.size)), settings.head_groups
     if settings.cpu_ranks >= smallest:
         raise InvalidRequest(f"cpu_ranks is {settings.cpu_ranks}, which leaves no GPU rank on a node of {smallest}")
     kinds = topology.gather(topology.node.rank >= topology.node.size - settings.cpu_ranks)
-    counts, is_spare = [kinds.count(kind) for kind in sorted(set(kinds))], kinds[topology.rank]
+    counts = [kinds.count(kind) for kind in sorted(set(kinds))]
     if any(count % groups for count in counts):
         raise InvalidRequest(f"head_groups must divide the {' and the '.join(map(str, counts))} ranks, and is {groups}")
-    group, index = divmod(kinds[: topology.rank].count(is_spare), counts[is_spare] // groups)
-    return Seat(index, tuple(count // groups for count in counts), group, groups, is_spare)
+    return Mesh.even(topology.rank, groups, kinds)
 
 
 def _backend_class(topology: "Topology", device: str) -> Callable[..., "Backend"]:
     if _uses_gpus(topology, device):
-        from .cuda import CudaBackend
+        from .cuda.backend import CudaBackend
 
         return CudaBackend
-    from .cpu import CpuBackend
+    from .cpu.backend import CpuBackend
 
     return CpuBackend
 
 
 def _check_agreement(topology: "Topology", settings: Settings) -> None:
-    shared: dict[str, Any] = {
-        "device": settings.device_kind,
-        "ranks_per_node": settings.ranks_per_node,
-        "combine": settings.combine,
-        "head_groups": settings.head_groups,
-        "cpu_ranks": settings.cpu_ranks,
-    }
+    shared: dict[str, Any] = {"device": settings.device_kind}
+    shared |= {name: getattr(settings, name) for name in ("ranks_per_node", "combine", "head_groups", "cpu_ranks")}
     shared |= {"state_dir": settings.state_dir and str(settings.state_dir), "restore": settings.restore}
     for rank, theirs in enumerate(topology.gather(shared)):
         if theirs != shared:
             raise InvalidRequest(f"ranks must agree on these flags, but rank {rank} has {theirs} against {shared}")
 
 
-def _make(state_dir: Path) -> None:
+def _make_state_dir(state_dir: Path) -> None:
     try:
         state_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:

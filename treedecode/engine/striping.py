@@ -1,73 +1,58 @@
 """A step of reproducible sequences, in which no sum depends on the ranks, the threads or the batch."""
 
 import abc
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from ..api.driver import Work
-from ..api.options import Options
 from ..cache.placement import stripes_of
 from ..errors import InvalidRequest
 from ..kernels import abi, folding
-from ..kernels.folding import Heads
-from .backend import Backend, Placed
+from ..kernels.folding import Fold
+from .backend import Backend
+from .step import NO_ENTRY, Step
 
-SLICE_BYTES = 32 << 20  # of the states of all stripes
-FoldTo = Callable[[int], bytes]  # gives the `Fold` of abi.h that writes to an address
-Finish = Callable[[FoldTo, int, int], None]  # also takes the first row of the result that it is for, and its rows
+SLICE_BYTES = 32 << 20  # This bounds the states of all stripes.
 
 
-class StripedStep(abc.ABC):
-    """Each device supplies its attention and its combine."""
+class StripedAttention(abc.ABC):
+    """Each device supplies its attention and its merge."""
 
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+        self._store, self._ranks = backend.store, backend.mesh.shard_counts[0]
 
     @abc.abstractmethod
-    def attend(self, placed: Placed, options: Options, signature: int) -> int:
-        """The address of the states [this rank's stripes, rows]."""
+    def attend(self, step: Step, stripes: int) -> int:
+        """Returns the address of the states [stripes, rows]."""
 
     @abc.abstractmethod
-    def combine(self, fold_to: FoldTo, rows: int, width: int) -> int:
-        """Folds into this rank's part of the tree, and returns the address of all ranks' merged rows."""
+    def merge(self, fold: Fold) -> int:
+        """Folds this rank's states and merges them with the other shards'. Returns the address of the result."""
 
-    def run(self, batch: list[Placed], options: Options, signature: int, finish: Finish) -> None:
-        first_row = 0
-        for index, placed in enumerate(batch):
-            for piece, cut in self._slices(placed, options.only(index)):
-                first_row += self._fold(piece, self.attend(piece, cut, signature), signature, finish, first_row)
+    def fold_all(self, batch: Step, finish: Callable[[Fold, int], None]) -> None:
+        """Calls `finish` with the last fold of some rows, and the first of those rows in the result."""
+        first_row, width = 0, batch.layout.state_width
+        everyones = tuple(stripes_of(place, self._ranks) for place in range(self._ranks))
+        for step in self._slices(batch):
+            held, all_rows = step.slot.shard.placement.held, range(step.tokens * step.heads)
+            states, (own, top) = self.attend(step, len(held)), folding.plan(held, everyones)
+            size = abi.STEP_STATE_BYTES // (4 * width * own.slots)
+            for rows in (all_rows[start : start + size] for start in all_rows[::size]):
+                fold = Fold(states, len(all_rows), rows, width, step.signature, own)
+                if self._ranks > 1:
+                    fold = Fold(self.merge(fold), len(rows), range(len(rows)), width, step.signature, top)
+                finish(fold, first_row + rows.start)
+            first_row += len(all_rows)
 
-    def _slices(self, placed: Placed, options: Options) -> list[tuple[Placed, Options]]:
-        work, shard, length, live = placed
-        (tokens, heads, _), groups = work.q.shape, self.backend.seat.head_groups
-        size = max(SLICE_BYTES // (4 * abi.STRIPES * heads * groups * shard.layout.state_width), 1)
-        if tokens <= size:
-            return [(placed, options)]
-        if live:
-            raise InvalidRequest(f"a CUDA graph holds at most {size} query tokens of this reproducible sequence")
-        if work.k and work.v:
-            self.backend.store(shard, length, work.k, work.v)
-            length += work.k.shape[0]
-        slices = []
-        for part in (range(tokens)[start : start + size] for start in range(0, tokens, size)):
-            later = (work.later or 0) + tokens - part.stop
-            piece = Work(work.sequence, work.layer, work.q.tokens(part.start, part.stop), later=later)
-            sights = tuple(sight.tokens(part.start, part.stop) for sight in options.sights)
-            slices.append(((piece, shard, length, 0), options._replace(sights=sights)))
-        return slices
-
-    def _fold(self, placed: Placed, states: int, signature: int, finish: Finish, first_row: int) -> int:
-        """Returns the number of rows finished."""
-        (tokens, own_heads, _), shard, seat = placed[0].q.shape, placed[1], self.backend.seat
-        heads, width, ranks = self.backend.heads(own_heads), shard.layout.state_width, seat.group_sizes[0]
-        own, top = folding.plan(shard.placement.held, tuple(stripes_of(turn, ranks) for turn in range(ranks)))
-        all_rows, size = range(tokens * heads.all), abi.STEP_STATE_BYTES // (4 * width * own.slots)
-        for rows in (all_rows[start : start + size] for start in all_rows[::size]):
-            fold = functools.partial(folding.pack, states, tokens * own_heads, heads, own, rows, width, signature)
-            if self.backend.tree.size > 1:
-                merged, count = self.combine(fold, own.slots * len(rows), width), len(rows)
-                fold = functools.partial(
-                    folding.pack, merged, count, Heads(0, 1, 1), top, range(count), width, signature
+    def _slices(self, batch: Step) -> Iterator[Step]:
+        most_tokens = max(SLICE_BYTES // (4 * abi.STRIPES * batch.heads * batch.layout.state_width), 1)
+        for step in batch.by_slot():
+            slot = step.slot
+            if step.tokens <= most_tokens:
+                yield step
+                continue
+            if slot.entry != NO_ENTRY:
+                raise InvalidRequest(
+                    f"a CUDA graph holds at most {most_tokens} query tokens of this reproducible sequence"
                 )
-            finish(fold, first_row + rows.start, len(rows))
-        return len(all_rows)
+            if slot.work.k and slot.work.v:
+                self._store(slot.shard, slot.row, slot.length, slot.work.k, slot.work.v)
+            yield from (part for _, part in step.slices(most_tokens * step.heads))

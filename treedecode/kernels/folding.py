@@ -15,8 +15,8 @@ NONE = 255
 
 
 class Leaves(NamedTuple):
-    sources: bytes  # for each leaf, which of the given states it is
-    targets: bytes  # and the slot that it goes into
+    sources: bytes  # This gives each leaf's index among the input states.
+    targets: bytes  # This gives the slot that each leaf is merged into.
     slots: int
 
     @classmethod
@@ -26,27 +26,16 @@ class Leaves(NamedTuple):
         return cls(bytes(sources.get(leaf, NONE) for leaf in range(abi.STRIPES)), bytes(targets), len(starts))
 
 
-ONE_STATE = Leaves.of({0: 0})
-
-
-class Heads(NamedTuple):
-    """The query heads that some states are of. Folded rows have all heads, and are empty for the others."""
-
-    first: int
-    own: int
-    all: int
-
-
 @functools.cache
 def plan(held: range, everyones: tuple[range, ...]) -> tuple[Leaves, Leaves]:
-    """How a rank folds its stripes into slots, and how all slots then fold into one."""
+    """Returns two folds: one of this rank's stripes into slots, and one of all slots into the result."""
     starts = tuple(start for stripes in everyones for start in _subtrees(stripes))
     own = Leaves.of({leaf: leaf - held.start for leaf in held}, starts)
     return own, Leaves.of({start: slot for slot, start in enumerate(starts)})
 
 
 def _subtrees(stripes: range) -> list[int]:
-    """The first leaves of the fewest whole subtrees that make up the stripes."""
+    """Covers the stripes with the fewest whole subtrees, and returns the first leaf of each."""
     starts, start = [], stripes.start
     while start < stripes.stop:
         starts.append(start)
@@ -54,9 +43,17 @@ def _subtrees(stripes: range) -> list[int]:
     return starts
 
 
-def pack(
-    states: int, state_rows: int, heads: Heads, leaves: Leaves, rows: range, width: int, signature: int, folded: int
-) -> bytes:
-    """`states` holds `state_rows` rows for each source. `folded` gets `rows`, counted with all heads, for each slot."""
-    sizes = state_rows, rows.start, len(rows), width, *heads, leaves.slots, signature
-    return FOLD.pack(states, folded, *sizes, leaves.sources, leaves.targets)
+class Fold(NamedTuple):
+    """`states` holds `state_rows` rows for each source, of which `rows` are folded."""
+
+    states: int
+    state_rows: int
+    rows: range
+    width: int
+    signature: int
+    leaves: Leaves
+
+    def pack(self, folded: int) -> bytes:
+        """Returns the `Fold` of abi.h that writes each slot's rows to the address `folded`."""
+        sizes = self.state_rows, self.rows.start, len(self.rows), self.width, self.leaves.slots, self.signature
+        return FOLD.pack(self.states, folded, *sizes, self.leaves.sources, self.leaves.targets)

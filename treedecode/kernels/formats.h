@@ -41,16 +41,16 @@ SHARED_CODE float from_code(signed char code, int dtype) {
   return dtype == INT8 ? code : from_float16(code * 128 & 0xbf80) * 256;
 }
 
-// An item of a cache's row, but for its scale.
+// Loads one element of a cached row, without applying the row's scale.
 SHARED_CODE float load_item(const char* row, int index, int dtype) {
   if (dtype == INT8 || dtype == FLOAT8_E4M3) return from_code(row[index], dtype);
   return load_number(row + index * (dtype == FLOAT32 ? 4 : 2), dtype);
 }
 
-// Compared as integers, magnitudes order as floats do, and NaN wins.
+// As integers, magnitudes have the same order as floats, and NaN is the largest.
 SHARED_CODE unsigned magnitude_bits(float x) { return bits_of(x) & 0x7fffffffu; }
 
-// The factor that maps an 8-bit row's codes back to values. A row with an inf or NaN becomes all NaN.
+// Returns the factor that dequantizes an 8-bit row. A row with an inf or NaN becomes all NaN.
 SHARED_CODE float row_scale(unsigned largest_magnitude, int dtype) {
   if (largest_magnitude >= 0x7f800000u) return not_a_number();
   return float_from(largest_magnitude) / (dtype == INT8 ? 127.0f : 448.0f);

@@ -1,4 +1,4 @@
-"""Where a token's bytes lie. The same on every device; cpu/layout.h and cuda/cache.cuh address it."""
+"""The memory layout of the KV cache. It is the same on every device; see cpu/layout.h and cuda/cache.cuh."""
 
 import functools
 import struct
@@ -7,7 +7,7 @@ import numpy as np
 
 from .abi import BLOCK_BYTES, DTYPE_CODES, NUMPY_DTYPES, PAGE_TILES, PAGE_TOKENS, STATE_TRAILER, TILE_TOKENS
 
-COPY_BYTES = 1 << 20  # pages are rearranged in chunks that stay in a core's cache
+COPY_BYTES = 1 << 20  # Pages are rearranged in chunks that fit a core's cache.
 
 
 def divide_up(a: int, b: int) -> int:
@@ -47,7 +47,7 @@ class Layout:
         self.block_tiles = BLOCK_BYTES // self.tile_bytes
         self.page_tiles = PAGE_TILES * kv_heads
         self.state_width = self.stored_dims[1] + STATE_TRAILER
-        self.row_bytes = {"scales": 8} if self.quantized else {}  # of one token and head, unpadded
+        self.row_bytes = {"scales": 8} if self.quantized else {}  # These are unpadded, per token and head.
         self.row_bytes["k"] = head_dim * self.item_bytes
         if not values_in_keys:
             self.row_bytes["v"] = value_dim * self.item_bytes
@@ -61,18 +61,18 @@ class Layout:
         return shared_layout(self.dtype, kv_heads, *dims, self.striped)
 
     def first_block(self, page: int) -> int:
-        """The index, within a shard, of the block where a local page begins."""
+        """Returns the index, within a shard, of the block where a local page begins."""
         return page * self.page_tiles // self.block_tiles
 
     def blocks_for(self, pages: int) -> int:
         return divide_up(pages * self.page_tiles, self.block_tiles)
 
     def tiles_in(self, blocks: np.ndarray) -> np.ndarray:
-        """A view [block, tile, byte] of the bytes of some blocks."""
+        """Returns a view [block, tile, byte] of the blocks."""
         return blocks[:, : self.block_tiles * self.tile_bytes].reshape(len(blocks), self.block_tiles, self.tile_bytes)
 
     def rows_in(self, tiles: np.ndarray) -> dict[str, np.ndarray]:
-        """For each of `row_bytes`, a view [page, PAGE_TILES, TILE_TOKENS, head, byte] of whole pages' tiles."""
+        """Returns a view [page, PAGE_TILES, TILE_TOKENS, head, byte] of whole pages for each key of `row_bytes`."""
         spans = {
             "scales": slice(self.scales_offset, self.tile_bytes),
             "k": slice(0, self.values_offset or self.scales_offset),
@@ -85,19 +85,19 @@ class Layout:
         }
 
     def new_pages(self, count: int) -> dict[str, np.ndarray]:
-        """For each of `row_bytes`, room [page, token, head, byte]."""
+        """Allocates an array [page, token, head, byte] for each key of `row_bytes`."""
         shape = count, PAGE_TOKENS, self.kv_heads
         return {name: np.empty((*shape, size), np.uint8) for name, size in self.row_bytes.items()}
 
     def keys_and_values(self, pages: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """8-bit codes come back as the float32 values that they stand for."""
+        """Returns the pages' keys and values. An 8-bit cache is dequantized to float32."""
         k = pages["k"].view(NUMPY_DTYPES[self.dtype])
         v = k[..., : self.value_dim] if self.values_in_keys else pages["v"].view(k.dtype)
         if not self.quantized:
             return k, v
         scales = pages["scales"].view(np.float32)
-        with np.errstate(all="ignore"):  # slots beyond the length hold stale bytes
+        with np.errstate(all="ignore"):  # Slots beyond the length hold stale bytes.
             return k.astype(np.float32) * scales[..., :1], v.astype(np.float32) * scales[..., 1:]
 
 
-shared_layout = functools.cache(Layout)  # one object per geometry, so that `is` compares them
+shared_layout = functools.cache(Layout)  # Equal layouts share one object, so `is` compares them.

@@ -1,18 +1,21 @@
 """Predicts memory and time from a model's shape and a machine's profile. docs/performance.md gives the error."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..api.geometry import Geometry
-from ..engine.resources import MEMORY_SHARES
+from ..comm.shares import LAYOUTS
+from ..engine.resources import MEMORY_SHARES, MOST_FOR_WEIGHTS
 from ..errors import InvalidRequest
 from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
 from ..kernels.layout import Layout, divide_up
 from ..sizes import format_size
+from .exchange import Exchange
 from .profile import Profile
 from .shape import Shape
 
 WEIGHT_BYTES = 2
+SUMS_PER_LAYER = 2  # One follows attention's output projection, and one the MLP.
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Plan:
     tokens: int
     cache_dtype: str
     ranks: int
+    weights: str = "replicated"
 
     @property
     def nodes(self) -> int:
@@ -45,14 +49,41 @@ class Plan:
         return command
 
     @property
+    def _copy_sizes(self) -> tuple[int, ...]:
+        """The counts of ranks that share a copy of the weights. Nodes may differ by one rank."""
+        on_nodes = self.ranks // self.nodes, divide_up(self.ranks, self.nodes)
+        return {"replicated": (1,), "node": on_nodes, "all": (self.ranks,)}[self.weights]
+
+    @property
+    def parts(self) -> int:
+        """This and `head_groups` are what `shares_of` gives, which is too slow to call for every rank count."""
+        return min(self._copy_sizes)
+
+    @property
+    def head_groups(self) -> int:
+        return math.gcd(self.shape.cuts.kv_heads, *self._copy_sizes)
+
+    @property
+    def shards(self) -> int:
+        return self.ranks // self.head_groups
+
+    @property
     def layout(self) -> Layout:
-        return Geometry.parse(
-            self.shape.kv_heads, self.shape.head_dim, self.cache_dtype, 1, self.shape.value_dim
-        ).layout
+        """The layout of one rank's pages."""
+        shape = self.shape
+        geometry = Geometry.parse(
+            shape.kv_heads // self.head_groups, shape.head_dim, self.cache_dtype, 1, shape.value_dim
+        )
+        return geometry.shapes[0].layout
+
+    def _share_of(self, parameters: int) -> int:
+        cuts = self.shape.cuts
+        return cuts.whole + cuts.by_heads // self.head_groups + (parameters - cuts.whole - cuts.by_heads) // self.parts
 
     @property
     def weight_bytes(self) -> int:
-        return WEIGHT_BYTES * self.shape.parameters
+        """The size of each rank's share of the weights."""
+        return WEIGHT_BYTES * self._share_of(self.shape.parameters)
 
     @property
     def cache_bytes(self) -> int:
@@ -64,69 +95,109 @@ class Plan:
         """The size that a rank's cache has by default, once the weights are loaded."""
         return int(MEMORY_SHARES[self.profile.device] * (self.profile.memory - self.weight_bytes))
 
-    def _pages(self, tokens: int) -> int:
-        return divide_up(tokens, PAGE_TOKENS * self.ranks)
+    @property
+    def weights_fit(self) -> bool:
+        return self.weight_bytes <= MOST_FOR_WEIGHTS * self.profile.memory
 
     @property
-    def _state_bytes(self) -> int:
-        return 4 * self.shape.q_heads * self.layout.state_width
+    def fits(self) -> bool:
+        return self.weights_fit and self.cache_bytes <= self.capacity_bytes
+
+    def _pages(self, tokens: int) -> int:
+        return divide_up(tokens, PAGE_TOKENS * self.shards)
+
+    @property
+    def _merge(self) -> Exchange:
+        """With a copy on each node, all head groups cross the network at once. Otherwise each has nodes of its own."""
+        groups = self.head_groups if self.weights == "all" else 1
+        state_bytes = 4 * self.shape.q_heads // groups * self.layout.state_width
+        nodes = min(divide_up(self.nodes, groups), self.shards)
+        return Exchange(self.profile, self.shards, nodes, state_bytes)
+
+    @property
+    def _sum(self) -> Exchange:
+        nodes = self.nodes if self.weights == "all" else 1
+        return Exchange(self.profile, self.parts, nodes, 4 * self.shape.hidden_size)
 
     def attention_seconds(self, window: int | None = None) -> float:
         """The time of one layer's attention in a decode step."""
         profile, seen = self.profile, min(window or self.tokens, self.tokens)
         read = self._pages(seen) * self.layout.page_tiles * self.layout.tile_bytes / (1e9 * profile.read_gb_per_s)
-        rounds = math.floor(math.log2(self.nodes)) + 2 * (self.nodes.bit_count() > 1)
-        hop = 1e-6 * profile.network_microseconds + self._state_bytes / (1e9 * profile.network_gb_per_s)
-        node_rounds = (self.ranks > self.nodes) + (0 < profile.peer_group_size < self.ranks / self.nodes)
-        within_node = node_rounds * profile.node_microseconds
-        return 1e-6 * (profile.step_microseconds + within_node) + read + rounds * hop
+        return 1e-6 * profile.step_microseconds + read + self._merge.seconds()
 
     @property
     def in_graph(self) -> bool:
-        return self.profile.device == "cuda" and self.nodes == 1
+        return self.profile.device == "cuda"
 
-    def token_seconds(self) -> float:
-        """Between nodes the host waits in every layer, so its time and the device's do not overlap much."""
+    def token_seconds(self, eager: bool = False) -> float:
+        """`eager` is for a model that cannot be captured in a CUDA graph."""
         profile, windows = self.profile, self.shape.windows
-        weights = WEIGHT_BYTES * self.shape.used_parameters / (1e9 * profile.read_gb_per_s)
-        per_layer = profile.layer_microseconds if self.in_graph else profile.eager_layer_microseconds
-        return weights + sum(map(self.attention_seconds, windows)) + 1e-6 * per_layer * len(windows)
+        weights = WEIGHT_BYTES * self._share_of(self.shape.active_parameters) / (1e9 * profile.read_gb_per_s)
+        captured = (self.shape.fused and profile.fused_layer_microseconds) or profile.layer_microseconds
+        overhead = captured if self.in_graph and not eager else profile.eager_layer_microseconds
+        per_layer = 1e-6 * overhead + SUMS_PER_LAYER * self._sum.seconds()
+        return weights + sum(map(self.attention_seconds, windows)) + per_layer * len(windows)
 
     def prefill_seconds(self) -> float:
-        """Every rank runs the whole model, and only attention is shared out."""
+        """The copies of the weights divide the tokens, and all ranks divide attention. Overlap is not counted."""
         shape, profile, tokens = self.shape, self.profile, self.tokens
-        reaches = [min(window or tokens, tokens) for window in shape.windows]
-        pairs = sum(reach * (tokens - reach / 2) for reach in reaches)
+        spans = [min(window or tokens, tokens) for window in shape.windows]
+        pairs = sum(span * (tokens - span / 2) for span in spans)
         attention = 2 * pairs * shape.q_heads * (shape.head_dim + shape.value_dim) / self.ranks
-        sent = 2 * (1 - 1 / self.nodes) * self._state_bytes * tokens * len(reaches)
+        own_tokens = tokens / {"replicated": self.ranks, "node": self.nodes, "all": 1}[self.weights]
+        merge = self._merge.bulk_seconds(4 * shape.q_heads // self.head_groups * self.layout.state_width)
+        sums = SUMS_PER_LAYER * self._sum.bulk_seconds(WEIGHT_BYTES * shape.hidden_size)
         return (
-            2 * shape.used_parameters * tokens / (1e12 * profile.matmul_tflops)
+            2 * self._share_of(shape.active_parameters) * own_tokens / (1e12 * profile.matmul_tflops)
             + attention / (1e12 * profile.attention_tflops)
-            + sent / (1e9 * profile.network_gb_per_s)
+            + (merge * tokens + sums * own_tokens) * len(spans)
         )
 
 
-def choose(shape: Shape, profile: Profile, tokens: int, cache_dtype: str, ranks: int | None) -> tuple[Plan, int]:
-    """Returns a plan, and the fewest ranks that would hold the cache.
+def smallest(like: Plan, requestable: bool = False) -> Plan | None:
+    """Returns the plan with the fewest ranks that hold the weights and the cache, in the layout of `like`."""
+    if like.weights != "replicated" and like.shape.cuts.why_not:
+        return None
+    plans = (replace(like, ranks=count) for count in range(1, like.profile.nodes * like.profile.ranks_per_node + 1))
+    return next((plan for plan in plans if plan.fits and (plan.can_be_requested or not requestable)), None)
 
-    The plan is for `ranks` if that is given, and otherwise for the smallest job that fits and can be requested.
+
+def choose(
+    shape: Shape, profile: Profile, tokens: int, cache_dtype: str, ranks: int | None, weights: str = "auto"
+) -> tuple[Plan, int]:
+    """Returns a plan, and the fewest ranks that would hold the weights and the cache.
+
+    The plan is for `ranks` if that is given, and otherwise for the smallest job that fits and can be requested. Of the
+    layouts that fit this job, "auto" takes the one with the fastest token.
     """
-    most = profile.nodes * profile.ranks_per_node
-    plans = [Plan(shape, profile, tokens, cache_dtype, count) for count in range(1, most + 1)]
-    if plans[0].capacity_bytes <= 0:
-        sizes = format_size(plans[0].weight_bytes), format_size(profile.memory)
-        raise InvalidRequest("the weights must fit one device, but take {} of its {}".format(*sizes))
-    fitting = [plan for plan in plans if plan.cache_bytes <= plan.capacity_bytes]
-    if not fitting:
-        sizes = format_size(plans[-1].cache_bytes), format_size(plans[-1].capacity_bytes)
-        smaller = "fewer tokens" if cache_dtype in ("int8", "float8_e4m3") else "--cache-dtype int8"
-        raise InvalidRequest(
-            f"--tokens {tokens} would take {sizes[0]} on each of the {most} rank(s), which have room for {sizes[1]}: "
-            f"try {smaller}, or a larger --cluster"
-        )
+    if shape.cuts.why_not and weights in ("node", "all"):
+        raise InvalidRequest(f"--weights {weights} needs a model that can be cut: {shape.cuts.why_not}")
+    layouts = (weights,) if weights != "auto" else ("replicated",) if shape.cuts.why_not else LAYOUTS
+    counts = range(1, profile.nodes * profile.ranks_per_node + 1)
+    plans = [Plan(shape, profile, tokens, cache_dtype, count, layout) for count in counts for layout in layouts]
+    if not (fitting := [plan for plan in plans if plan.fits]):
+        raise InvalidRequest(_why_none_fits(min(plans[-len(layouts) :], key=lambda plan: plan.weight_bytes)))
     offered = [plan for plan in fitting if plan.can_be_requested]
-    chosen = next((plan for plan in offered if ranks in (None, plan.ranks)), None)
-    if not chosen:
-        counts = ", ".join(str(plan.ranks) for plan in offered[:8])
-        raise InvalidRequest(f"--ranks {ranks} cannot hold the cache or cannot be requested here: try {counts}")
-    return chosen, fitting[0].ranks
+    if not (candidates := [plan for plan in offered if ranks in (None, plan.ranks)]):
+        listed = ", ".join(map(str, sorted({plan.ranks for plan in offered})[:8]))
+        raise InvalidRequest(
+            f"--ranks {ranks} cannot hold the weights and the cache, or cannot be requested here: try {listed}"
+        )
+    smallest_job = [plan for plan in candidates if plan.ranks == candidates[0].ranks]
+    return min(smallest_job, key=Plan.token_seconds), fitting[0].ranks
+
+
+def _why_none_fits(largest: Plan) -> str:
+    if not largest.weights_fit:
+        why_not = largest.shape.cuts.why_not
+        return (
+            f"the weights must fit, but with --weights {largest.weights} on {largest.ranks} rank(s) they take "
+            f"{format_size(largest.weight_bytes)} of a rank's {format_size(largest.profile.memory)}"
+            + (f", and the model cannot be cut: {why_not}" if why_not else "")
+        )
+    sizes = format_size(largest.cache_bytes), format_size(largest.capacity_bytes)
+    smaller = "fewer tokens" if largest.cache_dtype in ("int8", "float8_e4m3") else "--cache-dtype int8"
+    return (
+        f"--tokens {largest.tokens} would take {sizes[0]} on each of the {largest.ranks} rank(s), which have room for "
+        f"{sizes[1]}: try {smaller}, or a larger --cluster"
+    )

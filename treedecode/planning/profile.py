@@ -36,6 +36,8 @@ class Profile:
     network_microseconds: float
     network_gb_per_s: float
     dtype: str = "auto"
+    fused_layer_microseconds: float = 0  # Unless this is given, the fused step is taken to be no faster.
+    node_gb_per_s: float = 0  # Unless this is given, a node is taken to be no faster than the network.
     peer_group_size: int = 0  # All of a node's GPUs are peers unless this is given.
     shared_ranks: int = 0
     shared_sbatch: str = ""

@@ -1,9 +1,20 @@
 """The sizes of a model that decide its memory and its speed."""
 
+import collections
 import importlib.util
 from typing import Any, NamedTuple
 
+from ..comm.shares import shares_of
 from ..errors import InvalidRequest, Unavailable
+
+
+class Cuts(NamedTuple):
+    """How the parameters divide among the ranks that share a copy. Those not counted here divide among all of them."""
+
+    kv_heads: int = 1  # The number of head groups must divide this.
+    by_heads: int = 0  # These divide among the head groups only.
+    whole: int = 0  # Every rank holds these.
+    why_not: str | None = None  # If this is set, the model can only be replicated.
 
 
 class Shape(NamedTuple):
@@ -13,11 +24,18 @@ class Shape(NamedTuple):
     value_dim: int
     windows: tuple[int | None, ...]  # Each layer's sliding window, or None for full attention.
     parameters: int
-    used_parameters: int  # Those that one token reads, which leaves out idle experts and input embeddings.
+    active_parameters: int  # One token reads this many. Unused experts and input embeddings do not count.
     position_limit: int | None
+    hidden_size: int = 0
+    cuts: Cuts = Cuts()
+    fused: bool = False  # Whether its family has a fused step.
 
 
-BUILT_IN = {"llama-3.1-8b": Shape(32, 8, 128, 128, (None,) * 32, 8_030_261_248, 7_504_924_672, 131_072)}
+BUILT_IN = {
+    "llama-3.1-8b": Shape(
+        32, 8, 128, 128, (None,) * 32, 8_030_261_248, 7_504_924_672, 131_072, 4096, Cuts(8, 805_306_368, 266_240)
+    )._replace(fused=True)
+}
 
 
 def load(source: str) -> Shape:
@@ -29,15 +47,16 @@ def load(source: str) -> Shape:
     from ..transformers.loading import load_config
 
     try:
-        return of_config(load_config(source))
+        return from_config(load_config(source))
     except (AttributeError, ValueError) as error:
         raise InvalidRequest(f"cannot plan for {source!r}: {error}") from error
 
 
-def of_config(config: Any) -> Shape:
+def from_config(config: Any) -> Shape:
     import torch
     import transformers
 
+    from ..models.recognition import FUSED_TYPES
     from ..transformers.position_limit import position_limit
 
     with torch.device("meta"):
@@ -66,4 +85,22 @@ def of_config(config: Any) -> Shape:
         sum(sizes.values()),
         sum(sizes.values()) - round(unused),
         position_limit(config),
+        text.hidden_size,
+        _cuts_of(model, sizes),
+        config.model_type in FUSED_TYPES,
     )
+
+
+def _cuts_of(model: Any, sizes: dict[str, int]) -> Cuts:
+    from ..models.cut_model import check_runs
+    from ..models.cuts import CannotCut, Rule, plan_cuts
+
+    try:
+        plan = plan_cuts(model)
+        check_runs(model.config, plan, shares_of("all", [0, 0], plan.kv_heads)[0])
+    except CannotCut as reason:
+        return Cuts(why_not=str(reason))
+    totals = collections.Counter[str]()
+    for name, size in sizes.items():
+        totals[plan.rules.get(name, Rule()).division] += size
+    return Cuts(plan.kv_heads, totals["heads"], totals["whole"] + totals["once"])

@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 from typing import Any
 
-from ..combine.world import launched_ranks
+from ..comm.world import launched_ranks
 from ..diagnosis import speed
 from ..engine import resources
 from ..engine.engine import Engine
@@ -23,7 +23,7 @@ def measure() -> profile.Profile:
         on_gpu, (rank,) = engine.device != "cpu", engine.stats()["ranks"]
         arrays = importlib.import_module("cupy" if on_gpu else "numpy")
         attention_tflops, matmul_tflops = _tflops(engine, arrays, on_gpu)
-        decode = speed.of_device(engine)
+        decode = speed.measure_device(engine)
     return dataclasses.replace(
         profile.load("bridges2-h100" if on_gpu else "local"),
         description=f"this machine ({rank['description']})",

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import logging
+import os
 import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..combine.world import load_mpi, world
+from ..comm.world import load_mpi, world
 from ..engine.startup import start
 from ..errors import Error, Unavailable
 from ..settings import ServiceSettings
@@ -18,6 +19,7 @@ from .protocol.endpoint import Endpoint
 from .server import handlers
 from .server.leader import Leader
 from .server.session import Request
+from .tenant import TENANT_OP, Tenant
 
 if TYPE_CHECKING:
     from ..engine.core import Core
@@ -28,18 +30,19 @@ log = logging.getLogger(__name__)
 MIN_WAIT_SECONDS = 600
 
 
-def run(settings: ServiceSettings, owner_pid: int | None) -> None:
+def run(settings: ServiceSettings, owner_pid: int | None, tenant: Tenant | None = None) -> None:
     """Raises `Error` on every rank if the service cannot start, and on rank 0 if its last checkpoint fails.
     The service does not outlive the process `owner_pid`."""
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # It reaches every rank, and would kill them by default.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # The launcher sends it to all ranks, and by default it kills.
     comm = world()
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s rank {comm.rank} %(levelname)s %(message)s")
-    Job(comm, settings.endpoint_file).run(settings, owner_pid)
+    logging.basicConfig(format=f"%(asctime)s rank {comm.rank} %(levelname)s %(message)s")
+    logging.getLogger("treedecode").setLevel(logging.INFO)
+    Job(comm, settings.endpoint_file, tenant).run(settings, owner_pid)
 
 
 class Job:
-    def __init__(self, comm: Any, endpoint_file: Path) -> None:
-        self._comm, self._endpoint_file = comm, endpoint_file
+    def __init__(self, comm: Any, endpoint_file: Path, tenant: Tenant | None) -> None:
+        self._comm, self._endpoint_file, self._tenant = comm, endpoint_file, tenant
         self._published: Endpoint | None = None
 
     def run(self, settings: ServiceSettings, owner_pid: int | None) -> None:
@@ -54,7 +57,7 @@ class Job:
             if watchdog:
                 watchdog.starting = False
             with self._abort_on_error():
-                leader.serve() if leader else _run_follower(core, relay)
+                leader.serve() if leader else _run_follower(core, relay, self._tenant)
                 core.shut_down()
         finally:
             if watchdog:
@@ -82,8 +85,18 @@ class Job:
         # The checks that can fail quickly come before a long restore.
         together(lambda: remove_stale_endpoint(settings.endpoint_file) if is_leader else None)
         leader = together(lambda: Leader(core, relay, settings, owner_pid) if is_leader else None)
-        if settings.restore or settings.checkpoint_every:
-            core.run_transfer(core.storage.claim_checkpoints(settings.restore))
+        tenant, mesh, has_checkpoints = self._tenant, None, settings.restore or settings.checkpoint_every
+        if tenant:
+            if has_checkpoints:  # Another job in the same directory should be noticed before the weights are read.
+                core.run_transfer(core.storage.claim_checkpoints(False))
+            mesh = tenant.load(core)
+        if has_checkpoints:
+            core.run_transfer(
+                core.storage.claim_checkpoints(settings.restore, mesh, tenant.worth_of if tenant else None)
+            )
+        if tenant:
+            tenant.start()
+            together(lambda: leader.take_in(tenant) if leader else None)
         self._published = Endpoint(*core.topology.gather(leader and dataclasses.astuple(leader.endpoint))[0])
         # The launcher signals every rank, but only rank 0 reacts. It then tells the others to stop.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
@@ -107,15 +120,19 @@ class Job:
             self._published.withdraw(self._endpoint_file)
         time.sleep(0.1)  # Launchers drop output that is still on its way.
         self._comm.Abort(1)
+        os._exit(1)  # MPICH's abort can return before the launcher has ended this process.
 
 
-def _run_follower(core: "Core", relay: "Relay | None") -> None:
+def _run_follower(core: "Core", relay: "Relay | None", tenant: Tenant | None) -> None:
     assert relay
     while (frame := relay.receive()).header["op"] != "stop":
+        if tenant and frame.header["op"] == TENANT_OP:
+            tenant.follow(frame)
+            continue
         try:
             frame.request = frame.request or Request(frame)
             handlers.execute(core, frame.request)
         except Unavailable:
             raise
         except Error:
-            pass  # Rank 0 refuses it too, and tells the client.
+            pass  # Rank 0 gets the same error, and reports it to the client.

@@ -2,10 +2,11 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
-from ..combine.world import interactive_step_variables
+from ..comm.world import interactive_step_variables
 from ..errors import Unavailable
 
 LAUNCHER_DEFAULTS = {
@@ -19,13 +20,14 @@ LAUNCHER_DEFAULTS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-# A client and its service take turns on the same cores, where idle OpenMP threads would spin for milliseconds.
-SHARING_CORES = {"GOMP_SPINCOUNT": "10000"}
+# A client and its service share the same cores, so idle OpenMP threads must not spin there for milliseconds.
+SHARED_CORES_ENV = {"GOMP_SPINCOUNT": "10000"}
+END_SECONDS = 10
 
 
 def mpirun(ranks: int, *python_arguments: str) -> list[str]:
-    """Returns the command that runs this interpreter on so many ranks."""
-    # An MPI wheel hides the site's library from mpi4py, so its launcher comes first too.
+    """Returns the command that runs this interpreter on this many ranks."""
+    # An MPI wheel hides the site's library from mpi4py, so the wheel's launcher must be found first too.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     launcher = shutil.which("mpiexec", path=path)  # Intel's mpirun is a script that does not pass signals on.
     if not launcher:
@@ -34,6 +36,16 @@ def mpirun(ranks: int, *python_arguments: str) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    """The environment in which to run that command."""
+    """Returns the environment in which to run the command from `mpirun`."""
     stale = interactive_step_variables()
     return LAUNCHER_DEFAULTS | {name: value for name, value in os.environ.items() if name not in stale}
+
+
+def end(process: subprocess.Popen[bytes]) -> None:
+    """Ends an `mpirun`. If its output is piped, this drops what it prints about the ranks that it kills."""
+    process.terminate()
+    try:
+        process.communicate(timeout=END_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

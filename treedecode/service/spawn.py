@@ -30,8 +30,7 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
     `flags` are the service's, as in `cache_size="1GiB"`.
     """
     ranks = checks.integer("ranks", ranks, 1, 4096)
-    parsed = vars(ServiceSettings.parse(flags))
-    service = ServiceProcess(ranks, {name: parsed[name] for name, value in flags.items() if value is not None})
+    service = ServiceProcess(ranks, checked_flags(flags))
     try:
         service.wait_until_ready()
         return Client(open_channel(service.endpoint_file, None, TIMEOUT_SECONDS), service.stop)
@@ -40,34 +39,51 @@ def spawn(ranks: int = 2, **flags: Any) -> Client:
         raise
 
 
+def checked_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the parsed values of the flags that were given."""
+    parsed = vars(ServiceSettings.parse(flags))
+    return {name: parsed[name] for name, value in flags.items() if value is not None}
+
+
+def owner_flag() -> str:
+    """A service with this flag stops when this process ends, however that ends."""
+    return f"--owner-pid={os.getpid()}"
+
+
+def service_command(ranks: int) -> list[str]:
+    return launcher.mpirun(ranks, "-m", "treedecode.serve", owner_flag())
+
+
+def flag_arguments(flags: dict[str, Any]) -> list[str]:
+    given = {name.replace("_", "-"): value for name, value in flags.items() if value is not False}
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
+
+
 class ServiceProcess:
     """The `mpirun` that runs a service. It is stopped by `stop`, or at the latest when this process ends."""
 
     def __init__(self, ranks: int, flags: dict[str, Any]) -> None:
-        command = launcher.mpirun(ranks, "-m", "treedecode.serve", f"--owner-pid={os.getpid()}")
+        command = service_command(ranks)
         if "endpoint_file" in flags:
             remove_stale_endpoint(Path(flags["endpoint_file"]))  # Otherwise it would be taken for the new service's.
         directory = Path(tempfile.mkdtemp(prefix="treedecode-"))
         flags = {"endpoint_file": directory / "endpoint.json"} | flags
         self.endpoint_file, self._log = Path(flags["endpoint_file"]).absolute(), directory / "service.log"
-        for name, value in flags.items():
-            if value is not False:
-                command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
-        self._start_seconds = math.inf if flags.get("restore") else START_SECONDS  # A restore has its own limits.
+        self._start_seconds = math.inf if flags.get("restore") else START_SECONDS  # A restore has its own time-out.
         with self._log.open("wb") as output:
             # It gets a session of its own, so that Ctrl-C reaches only the caller.
             self.process = subprocess.Popen(
-                command,
+                command + flag_arguments(flags),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=launcher.SHARING_CORES | launcher.environment(),
+                env=launcher.SHARED_CORES_ENV | launcher.environment(),
                 start_new_session=True,
             )
         self._finalizer = weakref.finalize(self, _stop, self.process, self.endpoint_file, directory, os.getpid())
 
     def stop(self) -> None:
-        """A client holds this bound method, and so keeps the service from being collected and stopped."""
+        """A client holds this bound method, which keeps this object's finalizer from stopping the service early."""
         self._finalizer()
 
     def _read_log(self) -> str:

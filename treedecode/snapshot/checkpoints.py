@@ -13,8 +13,8 @@ CHECKPOINT = "@checkpoint"
 
 
 class CheckpointDirectories:
-    """A job writes to `@checkpoint` only while that is empty or holds what this job has written or restored. Otherwise
-    it writes beside it, and the two trade places once the new checkpoint is whole. The methods are for rank 0."""
+    """A job writes to `@checkpoint` only if that is empty or holds what this job has written or restored. Otherwise it
+    writes to a sibling directory, and swaps the two once the new checkpoint is complete. Only rank 0 uses this."""
 
     def __init__(self, state_dir: Path) -> None:
         self.main = self.current = Directory(state_dir / CHECKPOINT)
@@ -48,7 +48,7 @@ class CheckpointDirectories:
         return self.current.path.name
 
     def settle(self) -> None:
-        """Makes the checkpoint that has just been written the main one, unless another job has that."""
+        """Makes the checkpoint that has just been written the main one, unless another job has locked that."""
         if self.current is self.main:
             return
         try:

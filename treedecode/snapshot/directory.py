@@ -18,7 +18,7 @@ class Directory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
-        self._stamps: dict[str, tuple[int, ...]] = {}  # A part's stamp changes when someone touches the file.
+        self._stamps: dict[str, tuple[int, ...]] = {}  # A part's stamp is its file's size and timestamps.
 
     @property
     def manifest_path(self) -> Path:
@@ -99,14 +99,7 @@ class Directory:
             raise SnapshotError(f"{self.path / min(changed)} was changed during the save: save again")
         if len(text) > manifest.MAX_BYTES:
             raise SnapshotError("the manifest would be above 1 GiB: free some of the named sequences")
-        draft = self.path / DRAFT
-        with draft.open("wb") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file)
-        _sync(self.path)
-        draft.replace(self.manifest_path)
-        _sync(self.path)
+        write_durably(self.manifest_path, text)
         self._remove_all_but(needed)
         self.trust(needed)
 
@@ -129,6 +122,18 @@ class Directory:
         for name in self.parts() - needed:
             with contextlib.suppress(OSError):
                 (self.path / name).unlink()
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """A crash leaves the old content or the new. Only whoever has locked the directory may call this."""
+    draft = path.with_name(DRAFT)
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file)
+    _sync(path.parent)
+    draft.replace(path)
+    _sync(path.parent)
 
 
 def _sync(directory: Path) -> None:

@@ -3,8 +3,9 @@
 import bisect
 import contextlib
 
-from ..cache.admission import Admission
+from ..cache.admission import Admission, Claim
 from ..cache.lineage import Prefixes
+from ..cache.pages import copy_in
 from ..cache.record import Record
 from ..cache.shard import Shard
 from ..kernels.abi import PAGE_TOKENS
@@ -15,36 +16,37 @@ from .manifest import Entry, Layer, Run, loading_order
 from .saving import Saved
 from .transfer import Steps, Tick
 
-MOST_OPEN_PARTS = 512  # a process may usually open 1,024 files
-Read = tuple[Shard, Layer, int]  # and the first token that the shard lacks
+MOST_OPEN_PARTS = 512  # A process may usually open 1,024 files.
+Read = tuple[Shard, Layer, int]  # The integer is the first token that has to be read from disk.
 
 
 def load(entries: list[Entry], records: list[Record], directory: Directory, admission: Admission) -> Steps:
     """Fills empty `records`, one for each entry. Returns a `Saved`."""
     pending: dict[tuple[int, int], Read] = {}
     layers: Prefixes[Layer] = Prefixes()
-    filled: dict[int, int] = {}  # by block: the local tokens of the longest layer that has written to it
+    filled: dict[int, int] = {}  # For each block, the local length of the longest layer that has written to it.
     for index, number in loading_order(entries):
-        layer, shards = entries[index].layers[number], records[index].shards
+        layer, shards = entries[index].layers[number], records[index].split()
         start = layer.pages.start * PAGE_TOKENS
         if layer.shares:
             holder, start = layer.shares
-            if (holder, number) in pending and start < layer.length:  # the fork will copy the block where they part
+            if (holder, number) in pending and start < layer.length:  # The fork copies the block where they diverge.
                 yield from _read_pending(pending, directory)
-            shards[number] = records[holder].shards[number].fork(start)
+            shards[number] = records[holder].by_layer[number].fork(start)
+            records[index].set_shards(shards)
             shards[number].keep_last(start - layer.kept_from)
         else:
             shards[number].skip_to(layer.kept_from)
         shard = shards[number]
-        # A layer that goes on where all others in a block end writes there in place, as it did before the save.
+        # A layer that starts after all other tokens of a shared block needs no copy of it, just as before the save.
         local_start, local_stop = (shard.placement.local_tokens(stop) for stop in (start, layer.length))
         unfilled = [block for block in shard.blocks_of(start, layer.length) if filled.get(block, 0) <= local_start]
         with shard.pool.as_sole_holder(unfilled):
-            admission.admit([(shard, start, layer.length)])
+            admission.admit([Claim(shard, start, layer.length)])
         filled.update(dict.fromkeys(shard.blocks_of(start, layer.length), local_stop))
-        shard.length = shard.writable = layer.length  # a later layer may fill the rest of its page
+        shard.length = shard.writable = layer.length  # A layer loaded later may fill the rest of the last page.
         pending[index, number] = shard, layer, start
-        layers.add(shard.branch, shard.length, layer)
+        layers.add(shard.branches[0], shard.length, layer)
     yield from _read_pending(pending, directory)
     return Saved(layers)
 
@@ -55,7 +57,7 @@ def _read_pending(pending: dict[tuple[int, int], Read], directory: Directory) ->
             _read(shard, layer, shard.local_page_range(start, layer.length), directory, tick)
 
     for shard, _, _ in list(pending.values())[:1]:
-        shard.pool.memory.synchronize()  # the blocks' last users, and the copies that forks made
+        shard.pool.memory.synchronize()  # This waits for earlier uses of the blocks, and for the forks' copies.
     yield read
     pending.clear()
 
@@ -66,7 +68,7 @@ def _read(shard: Shard, layer: Layer, local_pages: range, directory: Directory, 
     reader = None
     with contextlib.ExitStack() as open_parts:
         for first in local_pages[::size]:
-            positions = shard.positions.values[first : min(first + size, local_pages.stop)]
+            positions = shard.positions.values[0, first : min(first + size, local_pages.stop)]
             chunk = {name: tensor[: len(positions)] for name, tensor in room.items()}
             for index, page in enumerate((positions // PAGE_TOKENS).tolist()):
                 run = layer.runs[bisect.bisect(starts, page) - 1]
@@ -75,17 +77,17 @@ def _read(shard: Shard, layer: Layer, local_pages: range, directory: Directory, 
                     reader = RunReader(run, shard, directory, open_parts)
                 reader.read(page, chunk, index)
             tick()
-            shard.copy_pages_in(first, chunk)
+            copy_in(shard, first, chunk)
 
 
 class RunReader:
-    """Reads a shard's heads from a run, whose own head groups may be others."""
+    """Reads a shard's heads from a run, which may have been saved with a different number of head groups."""
 
     def __init__(self, run: Run, shard: Shard, directory: Directory, open_parts: contextlib.ExitStack) -> None:
-        self.run, self._directory, self._open_parts, seat = run, directory, open_parts, shard.placement.seat
-        kv_heads = shard.layout.kv_heads * seat.head_groups
-        self._layout, self._heads = shard.layout.with_heads(kv_heads // run.head_groups), seat.heads(kv_heads)
-        self._room = None if run.head_groups == seat.head_groups else self._layout.new_pages(1)
+        self.run, self._directory, self._open_parts, mesh = run, directory, open_parts, shard.placement.mesh
+        kv_heads = shard.layout.kv_heads * mesh.head_groups
+        self._layout, self._heads = shard.layout.with_heads(kv_heads // run.head_groups), mesh.heads(kv_heads)
+        self._room = None if run.head_groups == mesh.head_groups else self._layout.new_pages(1)
         self._readers: dict[int, parts.PartReader] = {}
 
     def read(self, page: int, into: parts.Pages, index: int) -> None:

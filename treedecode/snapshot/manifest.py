@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
@@ -16,7 +16,7 @@ from ..errors import InvalidRequest, SnapshotError
 from ..kernels.abi import PAGE_TOKENS
 from ..kernels.layout import divide_up
 
-FORMAT = 1
+FORMAT = 2  # adds layers that differ in heads or dims
 MAX_BYTES = 1 << 30
 MAX_PAGES = MAX_TOKENS // PAGE_TOKENS
 PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
@@ -24,8 +24,8 @@ PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
 
 @dataclass
 class Run:
-    """The pages of one layer that were written together, from page `start` on. They are dealt round some parts, and
-    that for each head group in turn. Each part has a checksum."""
+    """The pages of one layer that were written together, from page `start` on. Each head group has `period` parts,
+    and its pages go to them round-robin. Each part has a checksum."""
 
     stem: str
     start: int
@@ -51,8 +51,8 @@ class Run:
 class Layer:
     length: int
     kept_from: int
-    runs: list[Run]  # each serves until the next one starts
-    shares: tuple[int, int] | None = None  # a sequence's index, and how many first tokens are those of its layer
+    runs: list[Run]  # Each run supplies the pages up to the start of the next.
+    shares: tuple[int, int] | None = None  # The index of a sequence, and the length of the prefix shared with it.
 
     @property
     def pages(self) -> range:
@@ -60,11 +60,11 @@ class Layer:
 
     @property
     def order(self) -> tuple[int, int]:
-        """A layer shares with one that sorts before it, which therefore holds all that they have in common."""
+        """The sort key for loading. A layer may share a prefix only with an earlier one, which holds all of it."""
         return self.kept_from, -self.length
 
     def served_pages(self) -> Iterator[tuple[Run, range]]:
-        """Each run, and the layer's pages that are read from it."""
+        """Yields each run with the layer's pages that are read from it."""
         stops = [*(run.start for run in self.runs[1:]), self.pages.stop]
         for run, stop in zip(self.runs, stops, strict=False):
             yield run, range(max(run.start, self.pages.start), stop)
@@ -80,8 +80,8 @@ class Entry:
 
     @classmethod
     def of(cls, record: Record) -> "Entry":
-        """With layers that have no runs yet."""
-        layers = [Layer(shard.length, shard.held_from, []) for shard in record.shards]
+        """Describes a sequence. Its layers get their runs later, when the save is planned."""
+        layers = [Layer(shard.length, shard.held_from, []) for shard in record.by_layer]
         return cls(record.name, record.geometry, record.metadata, record.shards[0].placement.first_rank, layers)
 
 
@@ -89,14 +89,47 @@ def files_of(entries: list[Entry]) -> set[str]:
     return {name for entry in entries for layer in entry.layers for run in layer.runs for name in run.files()}
 
 
+def selected(entries: list[Entry], is_wanted: Callable[[Entry], bool]) -> list[Entry]:
+    """A layer's runs hold all its pages, so it can do without a sequence that it shares some with."""
+    places = {old: new for new, old in enumerate(index for index, entry in enumerate(entries) if is_wanted(entry))}
+    if len(places) == len(entries):
+        return entries
+    chosen = [alone(entries[index]) for index in places]
+    heirs: dict[
+        tuple[int, int], tuple[int, int]
+    ] = {}  # For each old layer, the chosen one that has most of its tokens.
+    for index, number in (pair for pair in loading_order(entries) if pair[0] in places):
+        layer, own = chosen[places[index]].layers[number], entries[index].layers[number]
+        link: tuple[int, int] | None = index, own.length
+        most = own.kept_from
+        while link:
+            (holder, tokens), heir = link, heirs.get((link[0], number))
+            if heir and (shared := min(tokens, heir[1])) > most:
+                layer.shares, most = (heir[0], shared), shared
+            if not heir or tokens > heir[1]:
+                heirs[holder, number] = places[index], tokens
+            shares = entries[holder].layers[number].shares
+            link = shares and (shares[0], min(tokens, shares[1]))
+    return chosen
+
+
+def alone(entry: Entry, tokens: int | None = None) -> Entry:
+    """Returns a copy that shares nothing, with only so many tokens."""
+    layers = []
+    for layer in entry.layers:
+        length = layer.length if tokens is None else min(tokens, layer.length)
+        layers.append(Layer(length, layer.kept_from, [run for run in layer.runs if run.start * PAGE_TOKENS < length]))
+    return replace(entry, layers=layers)
+
+
 def loading_order(entries: list[Entry]) -> list[tuple[int, int]]:
-    """Every layer, as the index of its sequence and its number."""
+    """Returns all layers as (sequence index, layer number), with each shared prefix before the layers that use it."""
     keyed = [(layer.order, i, number) for i, entry in enumerate(entries) for number, layer in enumerate(entry.layers)]
     return [(index, number) for _, index, number in sorted(keyed)]
 
 
 def encode(entries: list[Entry]) -> bytes:
-    """Goes sequence by sequence, because the JSON encoder keeps the interpreter from the thread that serves clients."""
+    """Encodes one sequence at a time, because one long JSON call would hold the GIL and stall the server's thread."""
     plain = (
         vars(entry) | {"geometry": entry.geometry.as_dict(), "metadata": json.loads(entry.metadata)}
         for entry in entries
@@ -104,7 +137,9 @@ def encode(entries: list[Entry]) -> bytes:
     texts = [(json.dumps(fields, default=vars), _canonical(fields)) for fields in plain]
     digest = xxhash.xxh3_64_hexdigest(f"[{','.join(canonical for _, canonical in texts)}]".encode())
     sequences = ", ".join(text for text, _ in texts)
-    return f'{{"format": {FORMAT}, "checksum": "{digest}", "sequences": [{sequences}]}}'.encode()
+    # Where the older format can say it all, it is written, so that older versions can read the snapshot too.
+    version = FORMAT if any(len(set(entry.geometry.shapes)) > 1 for entry in entries) else 1
+    return f'{{"format": {version}, "checksum": "{digest}", "sequences": [{sequences}]}}'.encode()
 
 
 def _canonical(value: Any) -> str:
@@ -142,7 +177,8 @@ def _entry(name: Any, geometry: Any, metadata: Any, first_rank: Any, layers: Any
         raise ValueError(f"it lists {len(layers)} of {shape.layers} layers")
     name, first_rank = None if name is None else checks.name(name), checks.integer("first_rank", first_rank, 0, 1 << 30)
     entry = Entry(name, shape, metadata_text(metadata), first_rank, [_layer(**fields) for fields in layers])
-    if any(shape.kv_heads % run.head_groups for layer in entry.layers for run in layer.runs):
+    by_layer = zip(shape.shapes, entry.layers, strict=True)
+    if any(sizes.kv_heads % run.head_groups for sizes, layer in by_layer for run in layer.runs):
         raise ValueError("a run's head groups do not divide the KV heads")
     return entry
 

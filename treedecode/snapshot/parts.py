@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from ..cache.pages import Pages
 from ..errors import SnapshotError
 from ..kernels.abi import PAGE_TOKENS
 from ..kernels.layout import Layout
@@ -22,7 +23,6 @@ from ..kernels.layout import Layout
 DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "I8", "float8_e4m3": "F8_E4M3"}
 CHECKSUM = np.dtype("<u8")
 SYNC_BYTES = 1 << 28  # Syncing this often keeps each wait for the disk short.
-Pages = dict[str, np.ndarray]  # `Layout.new_pages` makes these.
 
 
 def _header(layout: Layout, pages: range) -> tuple[bytes, dict[str, int]]:

@@ -16,7 +16,7 @@ FEW_RUNS = 16
 
 
 class Piece(NamedTuple):
-    """A layer's pages from `start` to the next piece's. Without a run, they have yet to be written."""
+    """A layer's pages from `start` up to the next piece. `run` is None if they have yet to be written."""
 
     start: int
     run: Run | None = None
@@ -28,7 +28,7 @@ class Write(NamedTuple):
 
 
 def plan_save(records: list[Record], stem: str, on_disk: Prefixes[Layer], intact: set[str], tick: Tick) -> "SavePlan":
-    """`intact` names the parts on the disk that may be built on."""
+    """`intact` names the parts on the disk that are undamaged and may be reused."""
     plan = SavePlan(records, stem, on_disk, lambda run: run.files() <= intact, tick)
     if wasteful := plan.mostly_unused_runs():
         plan = SavePlan(records, stem, on_disk, lambda run: run.stem not in wasteful and run.files() <= intact, tick)
@@ -36,7 +36,7 @@ def plan_save(records: list[Record], stem: str, on_disk: Prefixes[Layer], intact
 
 
 class SavePlan:
-    """Every rank makes the same one."""
+    """The new manifest's entries and the runs to write. Every rank computes the same plan."""
 
     def __init__(
         self, records: list[Record], stem: str, on_disk: Prefixes[Layer], reusable: Callable[[Run], bool], tick: Tick
@@ -48,14 +48,14 @@ class SavePlan:
         holders: Prefixes[int] = Prefixes()
         for index, number in loading_order(self.entries):
             tick()
-            shard, layer = records[index].shards[number], self.entries[index].layers[number]
-            tokens, holder = holders.longest(shard.branch, shard.length)
+            shard, layer = records[index].by_layer[number], self.entries[index].layers[number]
+            tokens, holder = holders.longest(shard.branches[0], shard.length)
             if holder is not None and tokens > layer.kept_from:
                 layer.shares = holder, tokens
             for piece, following in itertools.pairwise([*self._pieces(shard, layer), Piece(layer.pages.stop)]):
                 layer.runs += [piece.run] if piece.run else self._new_runs(shard, piece.start, following.start)
-            holders.add(shard.branch, shard.length, index)
-            self.layers.add(shard.branch, shard.length, layer)
+            holders.add(shard.branches[0], shard.length, index)
+            self.layers.add(shard.branches[0], shard.length, layer)
 
     def _pieces(self, shard: Shard, layer: Layer) -> list[Piece]:
         pieces: list[Piece] = []
@@ -68,32 +68,32 @@ class SavePlan:
                     pieces.pop()
                 pieces.append(Piece(max(run.start, layer.pages.start), run))
                 covered = pages.stop
-        # Frequent checkpoints would leave ever more small files, so those are written again, joined.
+        # Frequent checkpoints would leave ever more small files, so small trailing runs are merged into one.
         while covered < stop and len(pieces) > FEW_RUNS and covered - pieces[-1].start <= stop - covered:
             covered = pieces.pop().start
         return pieces + [Piece(covered)] * (covered < stop)
 
     def _candidates(self, shard: Shard, layer: Layer) -> Iterator[tuple[Run, range]]:
-        """The runs of this save and of the last one that have some of the layer's pages, and which pages."""
+        """Yields the reusable runs of this save and the last one, each with the layer's pages that it holds."""
         for layers in (self.layers, self._on_disk):
-            tokens, source = layers.longest(shard.branch, shard.length)
+            tokens, source = layers.longest(shard.branches[0], shard.length)
             stop = layer.pages.stop if tokens == layer.length else tokens // PAGE_TOKENS
             for run, pages in source.served_pages() if source else ():
                 if layers is self.layers or self._reusable(run):
                     yield run, range(run.start, min(pages.stop, stop))
 
     def _new_runs(self, shard: Shard, start: int, stop: int) -> list[Run]:
-        placement, groups, runs = shard.placement, shard.placement.seat.head_groups, []
+        placement, groups, runs = shard.placement, shard.placement.mesh.head_groups, []
         spill = min(max(placement.spill_page, start), stop)
-        for pages in filter(None, (range(start, spill), range(spill, stop))):  # each part is one rank's
+        for pages in filter(None, (range(start, spill), range(spill, stop))):  # Spilled pages get their own run.
             checksums = [""] * min(placement.period_at(pages.start), len(pages)) * groups
             runs.append(Run(f"{self._stem}-{len(self.writes)}", pages.start, len(pages), checksums, groups))
             self.writes.append(Write(shard, runs[-1]))
         return runs
 
     def mostly_unused_runs(self) -> set[str]:
-        """The stems of those of which over half has been cut off or dropped. Writing the rest again keeps the
-        directory within twice the size of what it holds."""
+        """Returns the stems of the runs in which over half of the pages were truncated or dropped. Rewriting their
+        other pages keeps the directory within twice the size of the live data."""
         used: dict[tuple[str, int], set[range]] = collections.defaultdict(set)
         for entry in self.entries:
             for layer in entry.layers:

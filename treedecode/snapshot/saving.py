@@ -1,11 +1,13 @@
-"""Writes this rank's pages of some sequences, and publishes them."""
+"""Writes this rank's pages of some sequences, and then has rank 0 write the manifest."""
 
 import contextlib
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..api.geometry import MAX_TOKENS
 from ..cache.lineage import Prefixes
+from ..cache.pages import copy_out
 from ..cache.record import Record
 from ..cache.shard import Shard
 from ..errors import Error
@@ -19,14 +21,21 @@ from .transfer import Steps, Tick
 
 @dataclass
 class Saved:
-    """What a directory is known to hold."""
+    """The layers that a directory holds after a save or load, which the next save need not write again."""
 
     layers: Prefixes[Layer] = field(default_factory=Prefixes)
-    written_bytes: int = 0  # by the save that left it so
+    written_bytes: int = 0  # The last save wrote this many.
+
+
+def frozen_fork(record: Record) -> Record:
+    """Saving from a fork lets writers carry on. Snapshots are written layer by layer."""
+    frozen = record.fork(MAX_TOKENS, record.name)
+    frozen.split()
+    return frozen
 
 
 def save(records: list[Record], directory: Directory, rank: int, before: Saved) -> Steps:
-    """`records` must not change meanwhile, and `directory` is locked. Returns a `Saved`."""
+    """`records` must be split by layer and must not change, and `directory` must be locked. Returns a `Saved`."""
     plan: SavePlan
 
     def prepare(_: Tick) -> tuple[str, list[str]]:
@@ -54,7 +63,7 @@ def save(records: list[Record], directory: Directory, rank: int, before: Saved) 
 def _write(writes: list[Write], directory: Directory, tick: Tick) -> list[tuple[int, int, str]]:
     checksums = []
     for index, (shard, run) in enumerate(writes):
-        first_part = shard.placement.seat.head_group * run.period
+        first_part = shard.placement.mesh.head_group * run.period
         for part in (first_part + turn for turn in range(run.period) if shard.placement.holds(run.start + turn)):
             pages, path = run.pages_of(part), directory.path / run.file_name(part)
             try:
@@ -67,13 +76,13 @@ def _write(writes: list[Write], directory: Directory, tick: Tick) -> list[tuple[
 
 
 def _chunks(shard: Shard, pages: range, tick: Tick) -> Iterator[parts.Pages]:
-    size = shard.layout.chunk_pages if len(shard.placement.held) == 1 else 1  # a stripe's pages are not adjacent
+    size = shard.layout.chunk_pages if len(shard.placement.held) == 1 else 1  # A stripe's pages are not adjacent.
     room = shard.layout.new_pages(min(size, len(pages)))
     for done in range(0, len(pages), size):
         tick()
         wanted = pages[done : done + size]
         chunk = {name: tensor[: len(wanted)] for name, tensor in room.items()}
-        shard.copy_pages_out(shard.placement.local_pages(wanted[0] * PAGE_TOKENS), chunk)
-        for tensor in chunk.values():  # what lies beyond the length may once have been another client's
+        copy_out(shard, shard.placement.local_pages(wanted[0] * PAGE_TOKENS), chunk)
+        for tensor in chunk.values():  # The unused end of the last page may hold another client's old data.
             tensor[-1, shard.length - wanted[-1] * PAGE_TOKENS :] = 0
         yield chunk

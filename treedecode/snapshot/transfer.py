@@ -47,7 +47,7 @@ class Worker(threading.Thread):
             self._last_tick = time.monotonic()
 
     def ended(self, timeout: float) -> bool:
-        """A worker that is stuck in the file system counts as ended. It does nothing more if it ever returns."""
+        """A worker that is stuck in the file system counts as ended. If it ever returns, it does nothing more."""
         self.join(timeout)
         if self.is_alive() and time.monotonic() - self._last_tick > STALL_SECONDS:
             self.cancelled, self.error = True, SnapshotError(f"the file system has not answered for {STALL_SECONDS} s")

@@ -1,4 +1,4 @@
-"""The attention and mask functions that we register with transformers, and how a call of them finds its cache."""
+"""The attention and mask functions that we register with transformers, and their routing to the current cache."""
 
 import inspect
 import threading
@@ -16,14 +16,14 @@ NAME = "treedecode"
 # The arguments are a layer's index, its q, k and v as [batch, tokens, heads, dim], and the options of `decode`.
 Attend = Callable[[int, Any, Any, Any, dict[str, Any]], Any]
 # Models hand their unknown keywords on to attention. `generate` leaves the tokenizers of `stop_strings` among them.
-HARMLESS_KEYWORDS = ("position_ids", "cache_position", "labels", "logits_to_keep", "tokenizer", "assistant_tokenizer")
+IGNORED_KEYWORDS = ("position_ids", "cache_position", "labels", "logits_to_keep", "tokenizer", "assistant_tokenizer")
 
 
 class Mask(NamedTuple):
     """The model passes this to its attention in place of a mask tensor, which would grow with the context."""
 
     window: int | None
-    ndim: int = 4  # A model that prepares masks twice leaves a 4-D one alone.
+    ndim: int = 4  # Some models prepare their mask twice, but pass a 4-D mask through unchanged.
 
 
 class _Call(threading.local):
@@ -32,7 +32,7 @@ class _Call(threading.local):
 
 
 _call = _Call()
-# For each config in use, this holds the attention to go back to and the threads that are calling the model.
+# For each config in use, this holds its original attention implementation and the threads that are calling the model.
 _switched: dict[int, tuple[Any, set[int]]] = {}
 _switching = threading.RLock()
 
@@ -111,7 +111,7 @@ def _options(module: Any, mask: Any, keywords: dict[str, Any]) -> dict[str, Any]
     names = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks"}
     options = {ours: keywords.pop(theirs, None) for theirs, ours in names.items()} | {"window": mask.window}
     for name, value in keywords.items():
-        if not isinstance(value, int | None) and name not in HARMLESS_KEYWORDS:
+        if not isinstance(value, int | None) and name not in IGNORED_KEYWORDS:
             raise InvalidRequest(f"its attention takes `{name}`, which would be ignored")
     return {name: value for name, value in options.items() if value is not None}
 

@@ -1,8 +1,9 @@
 """The cache that transformers sees. It holds one `Sequence` for each row of its batch."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,10 @@ import torch
 
 from ..api.sequence import Sequence
 from ..api.store import Store
+from ..engine.partition import Partition
 from ..errors import InvalidRequest
+from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
+from ..kernels.layout import divide_up
 from . import attention
 from .identity import identify
 from .ranks import Ranks
@@ -40,9 +44,14 @@ class ShardedCache(TensorlessCache):
         self.model_identity: dict[str, Any] | None = (
             None  # This is the model as it was when it began to fill the cache.
         )
-        self.sequences = [store.create(**geometry)]
+        # With cut weights, `geometry` and the sequences have only this rank's heads.
+        self.partition: Partition | None = getattr(model, "partition", None)
+        self.sequences = [(self.partition or store).create(**geometry)]
         self.tokens = np.empty((1, 0), np.int32)  # These are the cached token ids, as [row, slot].
         self.repeats_prompt = False  # If set, the next call may begin with the tokens that are already cached.
+        # This lets a cache take the start of a prompt from a named document.
+        self.recall: Callable[[ShardedCache, np.ndarray], object] | None = None
+        self._grown = np.empty(0)  # `tokens` is this for as long as only `adding` has changed it.
         self._dirty = False  # If set, a failed call may have left extra tokens in the sequences.
 
     @property
@@ -59,7 +68,25 @@ class ShardedCache(TensorlessCache):
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedCache":
         twin = copy.copy(self)
         twin.sequences = [seq.fork() for seq in self.sequences]
+        twin._grown = np.empty(0)
         return twin
+
+    def holding(self, seq: Sequence, tokens: np.ndarray) -> "ShardedCache":
+        """Returns a cache for the same model whose only row is `seq`, which holds these tokens."""
+        other = copy.copy(self)
+        other.sequences, other.tokens, other._grown, other._dirty = [seq], tokens[None], np.empty(0), False
+        return other
+
+    def bytes_per_rank(self, tokens: int) -> int:
+        """Returns the most that a rank needs for a row of so many tokens."""
+        seq = self.sequences[0]
+        shards = self.partition.shards.size if self.partition else self._store_ranks
+        pages = divide_up(tokens, PAGE_TOKENS * shards)
+        return BLOCK_BYTES * sum(shape.layout.blocks_for(pages) for shape in seq._geometry.shapes)
+
+    @functools.cached_property
+    def _store_ranks(self) -> int:
+        return len(self.store.stats()["ranks"])
 
     def __enter__(self) -> "ShardedCache":
         return self
@@ -111,7 +138,29 @@ class ShardedCache(TensorlessCache):
         self.select_rows([int(np.argmax(counts)) for counts in shared])
         self.truncate(min(map(max, shared)))
 
-    def extend(self, tokens: np.ndarray, visible: np.ndarray | None, call: Callable[[], Any]) -> Any:
+    def drop_padding(self, wanted: np.ndarray) -> None:
+        """Keeps only the row that has the most of the `wanted` tokens after its left padding."""
+        self._check_open()
+        self.truncate(self.length)
+        rows = [row[count:] for row, count in zip(self.tokens, leading_padding(self.tokens != PADDING), strict=True)]
+        best = int(np.argmax([common_prefix(row, wanted) for row in rows]))
+        self.select_rows([best])
+        self.tokens = rows[best][None]
+
+    @contextlib.contextmanager
+    def growing_rows(self, tokens: np.ndarray) -> Iterator[None]:
+        """The block extends each row's sequence on its own, so that the batch then holds these tokens."""
+        self._dirty = True
+        yield
+        self.tokens, self._dirty = tokens, False
+
+    def extend(
+        self,
+        tokens: np.ndarray,
+        visible: np.ndarray | None,
+        call: Callable[[], Any],
+        attend: attention.Attend | None = None,
+    ) -> Any:
         """Runs `call`, which calls the model on `tokens`. `visible` is its attention mask over all slots."""
         self._check_open()
         self.ranks.check_same(tokens)
@@ -136,10 +185,24 @@ class ShardedCache(TensorlessCache):
         masks = [self._padding_mask(row[count:]) for row, count in zip(visible, skipped, strict=True)]
         pad_counts = np.maximum(skipped - self.length, 0).tolist()
         self._dirty = True
-        result = attention.run_with(self.model, functools.partial(self.attend, pad_counts, masks), call)
+        result = attention.run_with(self.model, attend or functools.partial(self.attend, pad_counts, masks), call)
         self.tokens = all_tokens
         self._dirty = False
         return result
+
+    @contextlib.contextmanager
+    def adding(self, token: int) -> Iterator[None]:
+        """Records a token that the block adds to the only row. The history is copied only when its room runs out."""
+        self._check_open()
+        self.truncate(length := self.length)
+        self._dirty = True
+        yield
+        room: Any = self._grown.base if self.tokens is self._grown else None
+        if room is None or room.shape[1] == length:
+            room = np.hstack([self.tokens, np.empty((1, length + 1), np.int32)])
+        room[0, length] = token
+        self.tokens = self._grown = room[:, : length + 1]
+        self._dirty = False
 
     def _padding_mask(self, visible: np.ndarray) -> Any:
         """Returns a mask that starts at the first hidden key, if there is one. Padding between turns hides keys."""

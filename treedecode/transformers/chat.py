@@ -1,4 +1,4 @@
-"""Turns a list of chat messages into the token ids that the model's chat template means."""
+"""Turns a list of chat messages into token ids with the model's chat template."""
 
 import datetime
 import inspect
@@ -9,22 +9,22 @@ from typing import Any
 import jinja2
 
 from ..errors import InvalidRequest
+from ..questions.question import Message
 
 DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^\\]*?)\1\s*\)""")
-Message = dict[str, Any]
 
 
 def encode_chat(
     tokenizer: Any, messages: list[Message], now: datetime.datetime | None = None, **options: Any
 ) -> list[int]:
-    """Returns the prompt for the assistant's next turn. Text that spells a control token stays text.
+    """Returns the prompt for the assistant's next turn. A control token in a message is encoded as plain text.
 
     A message's content is a string or a list of text parts. `now` is the date that the template prints, and `options`
     go to `apply_chat_template`. Without a template, the contents are joined as plain text.
     """
-    texts = [_text_of(message.get("content")) for message in messages]
     if not (tokenizer.chat_template or options.get("chat_template")):
-        return tokenizer.encode("\n\n".join(texts), split_special_tokens=True, verbose=False)
+        return encode_plain(tokenizer, messages)
+    texts = [text_of(message.get("content")) for message in messages]
     try:
         template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
         if now:  # transformers passes no functions to a template, so the date goes into the template's text.
@@ -38,7 +38,12 @@ def encode_chat(
         raise InvalidRequest(f"cannot apply the chat template: {error}") from error
 
 
-def _text_of(content: Any) -> str:
+def encode_plain(tokenizer: Any, messages: list[Message]) -> list[int]:
+    text = "\n\n".join(text_of(message.get("content")) for message in messages)
+    return tokenizer.encode(text, split_special_tokens=True, verbose=False)
+
+
+def text_of(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
@@ -69,7 +74,7 @@ def _wants_parts(tokenizer: Any, messages: list[Message], options: dict[str, Any
 
 
 def _needs_sanitizing(tokenizer: Any, template: str, given: str) -> bool:
-    """Sanitizing deletes two private-use characters from the text, so only text with an added token gets it."""
+    """Sanitizing also deletes two private-use characters, so it is used only if the text contains an added token."""
     spelled = [
         token for token in tokenizer.added_tokens_decoder.values() if token.content.strip() and token.content in given
     ]

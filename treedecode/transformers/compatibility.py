@@ -19,7 +19,7 @@ class AttentionCall(NamedTuple):
 
 
 def dry_run(model: Any, tokens: Any, positions: Any, length: int) -> list[AttentionCall]:
-    """Calls the model as if so many tokens were cached, with zeros for attention. No store is involved."""
+    """Calls the model as if `length` tokens were cached, and attention returned zeros. No store is involved."""
     calls = []
 
     def record(layer: int, q: Any, k: Any, v: Any, _: dict[str, Any]) -> Any:
@@ -66,6 +66,8 @@ def geometry_of(model: Any) -> dict[str, Any]:
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
         raise InvalidRequest(f"model must be a causal language model of transformers, not {type(model).__name__}")
     check_config(model.config)
+    if hasattr(model, "cut") and any(hasattr(type(module), "adapter_layer_names") for module in model.modules()):
+        raise _unsupported(model.config, "an adapter was added to a share of its weights: merge it before `load`")
     if model.device.type == "meta":
         raise _unsupported(model.config, "its first weights are offloaded or not loaded")
     positions = torch.arange(2, device=model.device)[None]

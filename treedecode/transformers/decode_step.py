@@ -1,27 +1,21 @@
 """Runs the model for one token, in a CUDA graph where that is possible and else as an ordinary call."""
 
-import functools
 import logging
-import warnings
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..engine.engine import Engine
-from . import attention, forward
-from .cache import ShardedCache
-from .cleanup import with_cleanup
-from .compatibility import dry_run
-from .norms import with_fused_norms
-from .tensorless_cache import FixedLengthCache
+from ..engine.engine import Engine, rank_of
+from . import forward
+from .batch_step import BatchStep
+from .cache import UNKNOWN, ShardedCache
 
 log = logging.getLogger(__name__)
 
 
-def _captured_state(cache: ShardedCache) -> list[Any]:
-    """A graph holds the addresses of the sequence and the weights, and only the code that ran during its capture."""
-    state: list[Any] = [cache.sequences[0], cache.model_identity]
+def captured_state(cache: ShardedCache) -> list[Any]:
+    """A graph holds the addresses of the weights, and only the code that ran during its capture."""
+    state: list[Any] = [cache.model_identity]
     for module in cache.model.modules():
         tensors = (*module._parameters.values(), *module._buffers.values())
         state += [id(module), *module._forward_hooks, *module._forward_pre_hooks]
@@ -30,11 +24,13 @@ def _captured_state(cache: ShardedCache) -> list[Any]:
 
 
 class EagerStep:
+    """This works with any store."""
+
     def __init__(self, cache: ShardedCache) -> None:
-        self.cache, self._made_for = cache, _captured_state(cache)
+        self.cache, self._made_for = cache, captured_state(cache)
 
     def is_current(self) -> bool:
-        return not any(self.cache.ranks.gather(self._made_for != _captured_state(self.cache)))
+        return not any(self.cache.ranks.gather(self._made_for != captured_state(self.cache)))
 
     def __call__(self, token: int) -> Any:
         """Caches the token and returns the logits [1, vocabulary] of the next."""
@@ -42,84 +38,54 @@ class EagerStep:
         return forward.last_logits(model, self.cache, input_ids=torch.tensor([[token]], device=model.device))
 
 
-class GraphStep(EagerStep):
-    """The sequence must have a reservation."""
+class EngineStep(EagerStep):
+    """An engine plans all layers at once, and the host's work does not grow with the context."""
 
-    def __init__(self, cache: ShardedCache, stream: Any) -> None:
+    def __init__(self, cache: ShardedCache, step: BatchStep) -> None:
         super().__init__(cache)
-        self._token, self._position = torch.zeros((2, 1, 1), dtype=torch.long, device=cache.model.device)
-        self._graph, stand_in = torch.cuda.CUDAGraph(), FixedLengthCache(len(cache.layers), cache.length)
-        attend = functools.partial(cache.attend, [0], [None])
-        model, inputs = cache.model, {"input_ids": self._token, "position_ids": self._position}
-
-        def capture() -> Any:
-            with torch.cuda.graph(self._graph, stream=stream):
-                return forward.last_logits(model, stand_in, **inputs)
-
-        self._logits = attention.run_with(model, attend, lambda: with_fused_norms(model, capture))
+        self._step = step
 
     def __call__(self, token: int) -> Any:
-        """The next call overwrites the result."""
-        self._token.fill_(token)
-        self._position.fill_(self.cache.length)
-        self._graph.replay()
-        self.cache.tokens = np.append(self.cache.tokens, np.array([[token]], np.int32), axis=1)
-        return self._logits
+        """With a graph, each call overwrites the logits of the one before."""
+        self._step.inputs[0].fill_(token)
+        return self._run(token)
+
+    def _run(self, recorded: int) -> Any:
+        self._step.inputs[1].fill_(self.cache.length)
+        with self.cache.adding(recorded):
+            return self._step(self.cache.sequences)
+
+
+class RunningAhead(EngineStep):
+    """This needs a graph in which the host takes no part, as it does between nodes."""
+
+    def __init__(self, cache: ShardedCache, step: BatchStep) -> None:
+        super().__init__(cache, step)
+        self._chosen, self._was_chosen = torch.zeros((), dtype=torch.long).pin_memory(), torch.cuda.Event()
+
+    def run_ahead(self, chosen: Any) -> tuple[int, Any]:
+        """Queues the step for a token that the GPU has yet to choose, and only then waits for that token. The GPU thus
+        never waits for the host. Returns the token and the logits of the next."""
+        self._chosen.copy_(chosen, non_blocking=True)
+        self._was_chosen.record()
+        self._step.inputs[0].copy_(chosen.clamp(min=0))
+        logits = self._run(UNKNOWN).clone()
+        self._was_chosen.synchronize()
+        self.cache.tokens[0, -1] = token = int(self._chosen)
+        return token, logits
 
 
 def make_step(cache: ShardedCache, graph: bool) -> EagerStep:
-    if not graph or cache.model.device.type != "cuda":
-        return EagerStep(cache)
-    stream = torch.cuda.Stream(cache.model.device)
-    reason = _store_obstacle(cache) or cache.ranks.first_problem(_model_obstacle(cache, stream))
-    if not reason:
-        step, reason = _capture(cache, stream)
-        reason = cache.ranks.first_problem(reason)
-        if step and not reason:
-            log.info("decoding in a CUDA graph")
-            return step
-    log.warning("decoding eagerly, without a CUDA graph: %s", reason)
-    return EagerStep(cache)
-
-
-def _capture(cache: ShardedCache, stream: Any) -> tuple[GraphStep | None, str | None]:
-    with torch.cuda.stream(torch.cuda.current_stream()):  # A failed capture would leave its own stream current.
-        try:
-            return GraphStep(cache, stream), None
-        except RuntimeError as error:
-            return None, f"its capture failed ({str(error).splitlines()[0]})"
-
-
-def _store_obstacle(cache: ShardedCache) -> str | None:
-    if not isinstance(cache.store, Engine):
-        return "the cache is in a service, and a graph needs an Engine"
-    stats = cache.store.stats()
-    if any(rank["device"] == "cpu" for rank in stats["ranks"]):
-        return "some ranks run on CPUs"
-    return "the ranks are on several nodes" if stats["nodes"] > 1 else None
-
-
-def _model_obstacle(cache: ShardedCache, stream: Any) -> str | None:
-    """Rehearses the step, which also prepares the stream for a capture."""
-    model, mode = cache.model, torch.cuda.get_sync_debug_mode()
-    inputs = torch.ones((1, 1), dtype=torch.long, device=model.device)
-    stream.wait_stream(torch.cuda.current_stream())
-
-    def rehearse() -> tuple[Any, Any]:
-        first = dry_run(model, inputs, inputs, cache.length)
-        torch.cuda.set_sync_debug_mode("error")
-        return first, dry_run(model, inputs, inputs, cache.length + (1 << 20))
-
-    try:
-        with torch.cuda.stream(stream), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Synchronization debug mode")
-            first, later = with_cleanup(
-                lambda: with_fused_norms(model, rehearse), lambda: torch.cuda.set_sync_debug_mode(mode)
+    engine, wants_graph = cache.store, graph and cache.model.device.type == "cuda"
+    if not isinstance(engine, Engine):
+        if wants_graph:
+            log.warning(
+                "decoding eagerly, without a CUDA graph: the cache is in a service, and a graph needs an Engine"
             )
-    except RuntimeError as error:
-        return f"the model waits for the GPU within a step ({str(error).splitlines()[0]})"
-    finally:
-        stream.synchronize()
-    if not all(torch.equal(a.q, b.q) and torch.equal(a.k, b.k) for a, b in zip(first, later, strict=True)):
-        return "the model reads the cache's length in Python, which a replay would not do again"
-    return None
+        return EagerStep(cache)
+    step = BatchStep(cache, engine, 1)
+    if wants_graph and (reason := step.capture()):
+        log.warning("decoding eagerly, without a CUDA graph: %s", reason)
+    elif wants_graph:
+        log.info("decoding in a CUDA graph%s", ", with the fused step" if step.fused else "")
+    return (RunningAhead if step.graph and rank_of(engine).topology.nodes == 1 else EngineStep)(cache, step)

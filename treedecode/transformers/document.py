@@ -1,44 +1,31 @@
-"""`Document` answers prompts that share a long text. It prefills only what is new, and then decodes."""
+"""`Document` answers questions about one long text, in words or in token ids."""
 
-import datetime
-import operator
+import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
-import numpy as np
-import torch
+from typing import TYPE_CHECKING, Any
 
 from .. import checks
-from ..api.geometry import MAX_TOKENS
 from ..api.store import Store
-from ..errors import CacheFull, Error, InvalidRequest
-from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
-from ..kernels.layout import divide_up
-from ..sizes import format_size
+from ..engine.engine import Engine
+from ..errors import InvalidRequest, SnapshotError
+from ..questions.question import Answer, Message, Source
+from ..questions.text_files import without_blank_lines
 from . import forward
-from .decode_step import EagerStep, make_step
-from .named_document import NamedDocument
-from .patch import attach
-from .position_limit import check_position_limit
-from .sampling import NOT_FINITE, Sampler
+from .answer_text import AnswerText, end_tokens
+from .loading import load_tokenizer
+from .named_document import Text
+from .prompter import Framing, Prompter
+from .token_document import Progress, TokenDocument
 
-Progress = Callable[[int, int], None]
-
-
-def _stop_tokens(stop: Any) -> set[int]:
-    try:
-        return {operator.index(token) for token in stop if token is not None}
-    except TypeError:
-        raise InvalidRequest(
-            f"stop must be a list of token ids, not {checks.shown(stop)}: to stop at a text, leave the loop over the "
-            "tokens, or use model.generate with stop_strings"
-        ) from None
+if TYPE_CHECKING:
+    from ..questions.question import Question
+    from .batching.batch import Batch
 
 
-class Document:
+class Document(TokenDocument):
     """Holds one sequence for a model. Each prompt reuses the prefix that it shares with the one before.
 
-    With a `name` the cache outlasts this object, in the store and its checkpoints. `graph=False` decodes eagerly.
+    With a `name` the cache outlasts this object, in the store and its state directory. `graph=False` decodes eagerly.
     """
 
     def __init__(
@@ -47,140 +34,170 @@ class Document:
         store: Store,
         *,
         name: str | None = None,
+        text: str | None = None,
+        tokenizer: Any = None,
+        system: str | None = None,
+        raw: bool = False,
         cache_dtype: Any = None,
         chunk_tokens: int = forward.CHUNK_TOKENS,
         graph: bool = True,
         max_model_len: int | None = None,
     ) -> None:
-        self._chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1, MAX_TOKENS)
-        self._graph = checks.flag("graph", graph)
-        self._max_model_len = (
-            None if max_model_len is None else checks.integer("max_model_len", max_model_len, 1, MAX_TOKENS)
-        )
-        self._step: EagerStep | None = None
-        self.cache = attach(model, store, cache_dtype=cache_dtype)
-        try:
-            self._named = None if name is None else NamedDocument(self.cache, name)
-        except InvalidRequest:
-            self.cache.free()
-            raise
-        self.created: datetime.datetime = self._named.created if self._named else datetime.datetime.now()
-        self.logits: Any = None  # The last generated token was chosen from these, shaped [1, vocabulary].
-        self._prompts = 0
+        for what, value in (("text", text), ("system", system)):
+            if value is not None:
+                checks.text(what, value)
+        if text is None and (system is not None or checks.flag("raw", raw)):
+            raise InvalidRequest("system and raw go with a text, and a stored document has its own")
+        super().__init__(model, store, name, text is not None, cache_dtype, chunk_tokens, graph, max_model_len)
+        self._tokenizer, self._name = tokenizer, name
+        self._prompter: Prompter | None = None
+        self._batch: Batch | None = None
+        text = text and without_blank_lines(text)
+        self._source = None if text is None else Source(text, *_origin(self.cache.model), system, raw)
+        if self._source:
+            try:
+                self._open_text()
+            except (InvalidRequest, SnapshotError):
+                self.cache.free()
+                raise
 
     def __enter__(self) -> "Document":
         return self
 
-    def __exit__(self, exception: type | None, *_: object) -> None:
-        if not exception or self.cache.ranks.size == 1:  # Closing is collective, and other ranks may not have failed.
-            self.close()
-
     def close(self) -> None:
-        """Frees the cache. What is stored under the name stays."""
-        self._step = None
-        self.cache.free()
+        self._drop_batch()
+        super().close()
 
-    def generate(
+    def _drop_batch(self) -> None:
+        if self._batch:
+            self._batch.free()
+        self._batch = None
+
+    @property
+    def text(self) -> str:
+        return self._open_text()[0].text
+
+    def _open_text(self) -> tuple[Source, Prompter]:
+        if not (self._source and self._prompter):
+            named = self._named
+            content = named.stored.text_file() if named and named.stored else None
+            stored, own = Source.decode(content) if content else None, self._source
+            # The same model may lie in another folder here, which is no reason to store the text again.
+            is_same = stored and own and (own.text, own.system, own.raw) == (stored.text, stored.system, stored.raw)
+            self._source = own if own and not is_same else stored
+            if not self._source:
+                raise InvalidRequest("this document has no text: pass text=, or the name of one stored with it")
+            source, revision = _origin(self.cache.model)
+            self._tokenizer = self._tokenizer or load_tokenizer(source, revision=revision)
+            framing, now = Framing(self._source.system, self._source.raw), self.created
+            self._prompter = Prompter(self._tokenizer, self._source.text, framing, now)
+            if named:
+                is_stored = self._source is stored or not named.stored
+                named.set_text(Text(self._source.encode(), self._prompter.tokens, bool(own), is_stored))
+        return self._source, self._prompter
+
+    def prefill(self, tokens: Any = None, *, progress: Progress | None = None) -> None:
+        """Caches the text, or else these token ids. Raises `SnapshotError` if a named document cannot be stored."""
+        self._cache_all(self._open_text()[1].tokens if tokens is None else tokens, progress)
+        self._finish_saving()
+        if failure := self._storing_failure():
+            raise SnapshotError(f"the document {self._name!r} is cached, but not stored: {failure}")
+
+    def _storing_failure(self) -> str | None:
+        return self._named.stored.failure if self._named and self._named.stored else None
+
+    def score(self, tokens: Any, *, start: int = 1, progress: Progress | None = None) -> Any:
+        """Returns the float32 log-probability of each of `tokens[start:]`, given the tokens before it."""
+        return self._score(tokens, start, progress)
+
+    def ask(
         self,
-        tokens: Any,
+        question: str | list[Message],
         *,
-        max_new_tokens: int = 256,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        stop: Iterable[int] | None = None,
-        progress: Progress | None = None,
-    ) -> Iterator[int]:
-        """Prefills the prompt's token ids, then returns an iterator over the new ones, the stop token included.
+        stop: str | Iterable[str] = (),
+        on_text: Callable[[str, bool], object] | None = None,
+        **keywords: Any,
+    ) -> Answer:
+        """Answers a question, or the last of a conversation's messages. The other keywords are those of `generate`.
 
-        `stop` defaults to the model's end tokens. `progress(cached, total)` is called before each chunk and at the end.
+        `on_text(text, is_reasoning)` is called for each token.
         """
-        sampler, model = Sampler(temperature, top_k, top_p, seed), self.cache.model
-        count, prompt = checks.integer("max_new_tokens", max_new_tokens, 1, MAX_TOKENS), self._check_prompt(tokens)
-        ends = _stop_tokens(np.ravel(model.generation_config.eos_token_id) if stop is None else stop)
-        check_position_limit(model.config, len(prompt), count, self._max_model_len)
-        self._prompts += 1
-        self._resume(prompt, count)
-        logits = self._prefill(prompt, progress or (lambda cached, total: None))
-        if count > 1 and not (self._step and self._step.is_current()):
-            self._step = None  # The old graph's memory goes before the next is captured.
-            self._step = make_step(self.cache, self._graph)
-        return self._decode(logits, count, sampler, ends, self._prompts)
+        messages, stops = checks.messages(question), checks.stop_strings(stop)
+        prompt, progress, cached = self._open_text()[1].encode(messages), keywords.pop("progress", None), list[int]()
 
-    def _check_prompt(self, tokens: Any) -> np.ndarray:
-        prompt = np.asarray(tokens.cpu() if torch.is_tensor(tokens) else tokens)
-        prompt = prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt
-        known = self.cache.model.get_input_embeddings().num_embeddings
-        is_list = prompt.ndim == 1 and prompt.dtype.kind in "iu" and len(prompt) > 0
-        if not (is_list and 0 <= prompt.min() <= prompt.max() < known):
-            raise InvalidRequest(f"a prompt must be one or more token ids below {known}, not {checks.shown(tokens)}")
-        self.cache.ranks.check_same(prompt)
-        return prompt.astype(np.int32)
+        def note(tokens: int, total: int) -> None:
+            cached.append(tokens)
+            if progress:
+                progress(tokens, total)
 
-    def _resume(self, prompt: np.ndarray, new_tokens: int) -> None:
-        """Goes back to the longest cached beginning of the prompt, and reserves room for the rest and the answer."""
-        cache, named = self.cache, self._named
-        cache.match_prefix(prompt[None])
-        fork, stored_tokens = named.fork_prefix(prompt[:-1]) if named else (None, 0)
-        shared = fork.length() if fork else 0
-        try:
-            if named and fork and shared > cache.length:
-                named.spot_check(fork, prompt)
-                fork, cache.sequences[0] = cache.sequences[0], fork
-                cache.tokens = prompt[None, :shared]
-        finally:
-            if fork:
-                fork.free()
-        seq, missing = cache.sequences[0], len(prompt) + new_tokens - cache.length
-        try:
-            seq.reserve(missing)
-        except CacheFull as error:
-            self._check_room(missing, stored_tokens - shared, error)
-            assert named
-            named.save(seq, prompt[: cache.length])  # This frees the part of the stored text that the prompt lacks.
-            seq.reserve(missing)
+        ends = end_tokens(self.cache.model, self._tokenizer)
+        tokens = self.generate(prompt, stop=ends, progress=note, **keywords)
+        reply = AnswerText(self._tokenizer, prompt, cached[0], stops, on_text)
+        for token in tokens:
+            if reply.add(token, is_end=token in ends):
+                break
+        self._finish_saving()
+        return reply.finish()
 
-    def _check_room(self, tokens: int, reclaimable: int, error: CacheFull) -> None:
-        seq, ranks = self.cache.sequences[0], self.cache.store.stats()["ranks"]
+    def ask_all(self, questions: Iterable[str | list[Message] | dict[str, Any]], **settings: Any) -> list[Any]:
+        """Answers the questions in one batch, and returns an `Answer` for each, or a list of them if it has an `n`.
 
-        def bytes_per_rank(count: int) -> int:
-            return (
-                seq.layers * BLOCK_BYTES * seq._geometry.layout.blocks_for(divide_up(count, PAGE_TOKENS * len(ranks)))
-            )
+        The settings are the model server's, and a question that is a dict may have its own beside its `prompt`.
+        """
+        from ..questions.question_file import checked_questions
 
-        free = min(rank["capacity_bytes"] - rank["used_bytes"] for rank in ranks)
-        if not reclaimable or bytes_per_rank(tokens + 1) + 2 * bytes_per_rank(1) > free + bytes_per_rank(reclaimable):
-            raise CacheFull(
-                f"{tokens} more tokens need {format_size(bytes_per_rank(tokens))} of cache on each of {len(ranks)} "
-                f"rank(s), and {format_size(free)} is free: add ranks, raise cache_size (--cache-size), or choose "
-                "cache_dtype (--cache-dtype) int8"
-            ) from error
+        asked, answers = checked_questions(questions, settings), {}
+        for question, samples in self._answer_all(asked):
+            answers[question.id] = samples if "n" in question.fields else samples[0]
+        return [answers[question.id] for question in asked]
 
-    def _prefill(self, prompt: np.ndarray, progress: Progress) -> Any:
-        progress(self.cache.length, len(prompt))
-        for logits in forward.prefill(self.cache, prompt[None], self._chunk_tokens):
-            self._agree_on(Sampler().choose(logits))  # This waits for the GPU, and keeps NaN from being stored.
+    def _answer_all(
+        self, questions: "list[Question]", progress: Progress | None = None, on_step: Callable[[], None] = lambda: None
+    ) -> "Iterator[tuple[Question, list[Answer]]]":
+        """Yields each question with its samples as it ends."""
+        from .batching.batch import MOST_RUNNING, Batch
+
+        engine, prompter = self.cache.store, self._open_text()[1]
+        if not isinstance(engine, Engine):
+            raise InvalidRequest("a batch of questions needs the model in an Engine's ranks, not a service's client")
+        slots = min(sum(question.samples for question in questions), MOST_RUNNING)
+        if not slots:
+            return
+        if not (self._batch and self._batch.suits(slots)):
+            self._finish_saving()  # A save's copies would spoil the capture of a graph.
+            self._drop_batch()
+            self._batch = Batch(self.cache, engine, self._tokenizer, slots, self._chunk_tokens, self._graph)
+        if len(prompter.tokens):
+            self._cache_all(prompter.tokens, progress)
+
+        def step() -> None:
             if self._named:
-                self._named.save(self.cache.sequences[0], prompt[: self.cache.length])
-            progress(self.cache.length, len(prompt))
-        return logits
+                self._named.advance()
+            on_step()
 
-    def _decode(self, logits: Any, count: int, sampler: Sampler, ends: set[int], prompt_number: int) -> Iterator[int]:
-        for remaining in reversed(range(count)):
-            self.logits, length = logits, self.cache.length
-            token = self._agree_on(sampler.choose(logits))
-            yield token
-            if token in ends or not remaining:
-                return
-            if (prompt_number, length) != (self._prompts, self.cache.length) or not self._step:
-                raise InvalidRequest("the document has moved on to another prompt, or is closed: ask again")
-            logits = self._step(token)
+        yield from self._batch.answer(questions, prompter, self._max_model_len, step)
+        self._finish_saving()
 
-    def _agree_on(self, token: int) -> int:
-        """Returns rank 0's token on every rank."""
-        chosen = self.cache.ranks.gather(token)
-        if NOT_FINITE in chosen:
-            self.cache.reset()  # This raises the store's own error, if it has one.
-            raise Error("the model's logits are not finite: in float16, try dtype (--dtype) bfloat16 or float32")
-        return chosen[0]
+    def conversation(self) -> "Conversation":
+        return Conversation(self)
+
+
+class Conversation:
+    """The model sees all earlier questions and answers, of which only the newest are prefilled."""
+
+    def __init__(self, document: Document) -> None:
+        self._document, self.messages = document, list[Message]()
+
+    def ask(self, question: str, **keywords: Any) -> Answer:
+        """The keywords are those of `Document.ask`."""
+        messages = [*self.messages, {"role": "user", "content": question}]
+        answer = self._document.ask(messages, **keywords)
+        self.messages = [*messages, {"role": "assistant", "content": answer.text}]
+        return answer
+
+
+def _origin(model: Any) -> tuple[str, str | None]:
+    """Returns the name and the revision from which the model can be loaded again, in any working directory."""
+    source = str(model.name_or_path)
+    is_folder = os.path.isdir(source)
+    return (os.path.abspath(source), None) if is_folder else (source, getattr(model, "hub_revision", None))

@@ -1,5 +1,6 @@
 """Calls a model with a sharded cache, either once or in chunks for a prefill."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,15 +9,18 @@ import numpy as np
 import torch
 
 from ..errors import InvalidRequest
+from ..models.division import Division
 from . import attention
 from .cache import PADDING, UNKNOWN, ShardedCache
+from .tensorless_cache import FixedLengthCache
 
 CHUNK_TOKENS = 4096
+SCORED_LOGITS = 1 << 27  # This bounds a chunk that is scored, whose logits are float32.
 PLAIN_INPUTS = ("inputs", "input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep")
 
 
 def depends_on_ids_only(inputs: dict[str, Any]) -> bool:
-    """Tells whether the keys and values follow from the token ids alone."""
+    """Returns whether the token ids alone determine the keys and values, so that their cache can be reused."""
     return all(name in PLAIN_INPUTS for name, value in inputs.items() if torch.is_tensor(value))
 
 
@@ -42,21 +46,21 @@ def positions_of(tokens: np.ndarray, before: np.ndarray) -> np.ndarray:
 @torch.compiler.disable
 def sharded_forward(stock: Callable[..., Any], cache: ShardedCache, inputs: dict[str, Any]) -> Any:
     if cache.repeats_prompt:
-        _leave_out_cached(inputs, cache)
+        _drop_cached_prefix(inputs, cache)
     ids = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
     if ids is None:
         raise InvalidRequest("the model needs input_ids or inputs_embeds")
     visible = visible_slots(inputs.get("attention_mask"))
     shape = ids.shape[:2]
     tokens = mark_padding(ids.cpu().numpy() if depends_on_ids_only(inputs) else np.full(shape, UNKNOWN), visible)
-    given, usual = inputs.get("position_ids"), positions_of(tokens, cache.tokens)
+    given, default = inputs.get("position_ids"), positions_of(tokens, cache.tokens)
     positions = cache.length + np.arange(shape[1]) if given is None else given.cpu().numpy()
-    tokens[(tokens != PADDING) & (positions.ndim > 2 or positions != usual)] = UNKNOWN
+    tokens[(tokens != PADDING) & (positions.ndim > 2 or positions != default)] = UNKNOWN
     return cache.extend(tokens, visible, lambda: stock(**inputs, **{attention.cache_keyword(cache.model): cache}))
 
 
-def _leave_out_cached(inputs: dict[str, Any], cache: ShardedCache) -> None:
-    """Assisted generation begins with the whole prompt, whatever is cached."""
+def _drop_cached_prefix(inputs: dict[str, Any], cache: ShardedCache) -> None:
+    """Assisted generation passes the whole prompt in its first call, even if most of it is already cached."""
     cache.repeats_prompt, mask = False, inputs.get("attention_mask")
     if inputs["input_ids"].shape[1] > cache.length and (mask is None or mask.shape == inputs["input_ids"].shape):
         for name in ("input_ids", "position_ids"):
@@ -72,14 +76,59 @@ def last_logits(model: Any, cache: Any, **inputs: Any) -> Any:
         return model(**inputs, use_cache=True, **{attention.cache_keyword(model): cache}).logits[:, -1]
 
 
+def _division(cache: ShardedCache, chunk: np.ndarray) -> Division | None:
+    """Returns what divides this chunk's tokens among the copies of the weights, if that pays."""
+    division = getattr(cache.model, "division", None)
+    return division if division and len(chunk) == 1 and division.suits(chunk.shape[1]) else None
+
+
+def _on_own_span(cache: ShardedCache, chunk: np.ndarray, call: Callable[..., Any]) -> Any:
+    """Caches the chunk. To the model, this copy's span is a chunk that follows the spans before it."""
+    model, count = cache.model, chunk.shape[1]
+    own = model.division.own(count)
+    stand_in = FixedLengthCache(len(cache.layers), cache.length + own.start)
+    ids = torch.tensor(chunk[:, own], dtype=torch.long, device=model.device)
+    positions = torch.arange(own.start, own.stop, device=model.device)[None] + cache.length
+    attend = functools.partial(model.division.attend, cache.sequences[0], count)
+    return cache.extend(chunk, None, lambda: call(model, stand_in, input_ids=ids, position_ids=positions), attend)
+
+
 def prefill(cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int = CHUNK_TOKENS) -> Iterator[Any]:
-    """Runs the model on those of `tokens` that follow the cached ones, and yields each chunk's last logits."""
+    """Runs the model on the part of `tokens` that is not cached yet, and yields each chunk's last logits."""
     padded = (tokens == PADDING).any()
     while cache.length < tokens.shape[1]:
         stop = cache.length + chunk_tokens
         chunk = tokens[:, cache.length : stop]
+        if not padded and (division := _division(cache, chunk)):
+            yield division.gather(_on_own_span(cache, chunk, last_logits), division.copies)[-1:]
+            continue
         inputs = {"input_ids": chunk.clip(min=0).astype(np.int64), "position_ids": positions_of(chunk, cache.tokens)}
         if padded:
             inputs["attention_mask"] = tokens[:, :stop] != PADDING
         on_device = {name: torch.tensor(array, device=cache.model.device) for name, array in inputs.items()}
         yield last_logits(cache.model, cache, **on_device)
+
+
+def all_logits(model: Any, cache: Any, **inputs: Any) -> Any:
+    """Returns the logits of the only row, as [tokens, vocabulary]."""
+    with torch.no_grad():
+        return model(**inputs, use_cache=True, **{attention.cache_keyword(model): cache}).logits[0]
+
+
+def score_chunk(cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int, top: int = 0) -> Any:
+    """Caches the next chunk of all but the last token, and returns `logprob_rows` for the token after each."""
+    model, start = cache.model, cache.length
+    most = min(chunk_tokens, SCORED_LOGITS // model.config.get_text_config().vocab_size + 1)
+    stop = min(start + most, len(tokens) - 1)
+    chunk, ids = tokens[None, start:stop], torch.tensor(tokens[start : stop + 1], dtype=torch.long, device=model.device)
+    if division := _division(cache, chunk):
+        logits = _on_own_span(cache, chunk, all_logits)
+        return division.gather(logprob_rows(logits, ids[1:][division.own(stop - start)], top), stop - start)
+    return logprob_rows(all_logits(model, cache, input_ids=ids[None, :-1]), ids[1:], top)
+
+
+def logprob_rows(logits: Any, tokens: Any, top: int) -> Any:
+    """Each float32 row has its token's log-probability, then the `top` largest ones, and then their token ids."""
+    logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+    values, ids = logprobs.topk(min(top, logits.shape[1]))
+    return torch.cat([logprobs.gather(1, tokens[:, None]), values, ids.float()], dim=1)

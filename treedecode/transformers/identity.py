@@ -1,14 +1,17 @@
 """Everything about a model that decides its keys and values, in a form that a named document can store."""
 
+import collections
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
 from ..errors import InvalidRequest
-from .fingerprint import Fingerprint
+from ..models.cut_model import owned_pieces
+from .fingerprint import MODULUS, Fingerprint
 
 IRRELEVANT_SETTINGS = ("transformers_version", "architectures", "dtype", "use_cache", "return_dict")
 ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
@@ -16,10 +19,6 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def identify(model: Any) -> dict[str, Any]:
-    weights = Fingerprint()
-    for name, value in _in_memory(model, model.state_dict().items()):
-        for part_name, tensor in _plain_tensors(name, value):
-            weights.add(part_name, tensor)
     settings = {
         name: _digest(value)
         for name, value in model.config.get_text_config(decoder=True).to_dict().items()
@@ -34,8 +33,20 @@ def identify(model: Any) -> dict[str, Any]:
         "settings": settings,
         "adapters": _digest(list(_adapter_states(model))),
         "rope": sum(buffer.cpu().double().clamp(min=1e-30).log().sum().item() for buffer in frequencies),
-        "fingerprint": f"{weights.value():016x}",
+        "fingerprint": f"{_fingerprint(model):016x}",
     }
+
+
+def _fingerprint(model: Any) -> int:
+    weights = Fingerprint()
+    if hasattr(model, "partition"):
+        for name, piece, offsets, _ in owned_pieces(model):
+            weights.add(name, piece, offsets)
+        return sum(model.partition.gather(weights.value())) % MODULUS
+    for name, value in _in_memory(model, model.state_dict().items()):
+        for part_name, tensor in _plain_tensors(name, value):
+            weights.add(part_name, tensor)
+    return weights.value()
 
 
 def difference(stored: dict[str, Any], model: Any, current: dict[str, Any]) -> str | None:
@@ -95,8 +106,27 @@ def _plain_tensors(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _format_1_checksum(model: Any) -> str:
     """Documents of format 1 have only this checksum. It misses weights that were moved, and some that were scaled."""
-    checksums = []
-    for _, weights in _in_memory(model, model.named_parameters()):
-        rows = weights.detach().view(INTEGERS[weights.element_size()])
-        checksums.append(xxhash.xxh3_64_digest(rows.sum(-1, dtype=rows.dtype).cpu().numpy().tobytes()))
-    return xxhash.xxh3_64_hexdigest(b"".join(sorted(checksums)))
+    whole = (_row_sums(weights) for _, weights in _in_memory(model, model.named_parameters()))
+    row_sums = _joined_row_sums(model) if hasattr(model, "partition") else whole
+    return xxhash.xxh3_64_hexdigest(b"".join(sorted(xxhash.xxh3_64_digest(sums.tobytes()) for sums in row_sums)))
+
+
+def _row_sums(weights: Any) -> np.ndarray:
+    rows = weights.detach().view(INTEGERS[weights.element_size()])
+    return rows.sum(-1, dtype=rows.dtype).cpu().numpy()
+
+
+def _joined_row_sums(model: Any) -> Iterator[np.ndarray]:
+    """Adds up the row sums of each parameter's slices, over the ranks that share the copy."""
+    pieces = collections.defaultdict(list)
+    for name, piece, offsets, _ in owned_pieces(model):
+        pieces[name].append((_row_sums(piece.contiguous()), offsets[:-1]))
+    # The last part of a copy keeps a slice of every parameter.
+    listed = [(name, weights.element_size()) for name, weights in model.named_parameters()]
+    for name, item_bytes in model.partition.gather(listed)[model.partition.share.parts - 1]:
+        own = np.zeros(model.cut.slices[name].whole_shape[:-1], f"i{item_bytes}")
+        for sums, offsets in pieces[name]:
+            place: Any = (*(slice(first, first + size) for first, size in zip(offsets, sums.shape, strict=True)), ...)
+            own[place] += sums
+        parts = [np.frombuffer(part, own.dtype) for part in model.partition.gather(own.tobytes())]
+        yield np.sum(parts, axis=0, dtype=own.dtype)

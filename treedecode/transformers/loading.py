@@ -1,5 +1,6 @@
 """Loads a model, its configuration or its tokenizer from the hub or a directory."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,24 +10,32 @@ from ..errors import InvalidRequest, Unavailable
 from .compatibility import check_config
 
 
+def check_revision(source: str, revision: str | None) -> None:
+    if revision and os.path.isdir(source):
+        raise InvalidRequest(f"a revision (--revision) needs a model on the hub, and {source!r} is a folder")
+
+
 def _load(kind: Any, source: str, **keywords: Any) -> Any:
     try:
-        return kind.from_pretrained(source, trust_remote_code=False, **keywords)
+        return kind.from_pretrained(source, **{"trust_remote_code": False} | keywords)
     except Exception as error:  # The hub, JSON, safetensors and each tokenizer library raise their own kinds.
         raise InvalidRequest(f"cannot load the model {source!r}: {error}") from error
 
 
-def load_config(source: str) -> Any:
-    config = _load(transformers.AutoConfig, source)
+def load_config(source: str, **keywords: Any) -> Any:
+    check_revision(source, keywords.get("revision"))
+    config = _load(transformers.AutoConfig, source, **keywords)
     check_config(config)
     return config
 
 
-def load_model(source: str, dtype: str, device: str) -> Any:
+def load_model(source: str, device: str, **keywords: Any) -> Any:
     transformers.logging.disable_progress_bar()
     if device != "cpu" and not torch.cuda.is_available():
         raise Unavailable("torch sees no GPU: install a CUDA build of it, or pass --device cpu")
-    model, report = _load(transformers.AutoModelForCausalLM, source, dtype=dtype, output_loading_info=True)
+    model, report = _load(
+        transformers.AutoModelForCausalLM, source, **{"dtype": "auto"} | keywords, output_loading_info=True
+    )
     if missing := sorted(report["missing_keys"]):
         raise InvalidRequest(f"the model {source!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     try:
@@ -35,5 +44,5 @@ def load_model(source: str, dtype: str, device: str) -> Any:
         raise Unavailable(f"the weights must fit one device, and {device} has no room for them") from error
 
 
-def load_tokenizer(source: str) -> Any:
-    return _load(transformers.AutoTokenizer, source)
+def load_tokenizer(source: str, **keywords: Any) -> Any:
+    return _load(transformers.AutoTokenizer, source, **keywords)

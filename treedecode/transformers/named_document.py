@@ -4,23 +4,30 @@ Each prefilled chunk replaces it in one step, so neither a checkpoint nor anothe
 """
 
 import datetime
-from typing import Any
+import logging
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
 from ..api.sequence import Sequence
+from ..api.store import Store
+from ..engine.engine import Engine, rank_of
 from ..errors import InvalidRequest, NotFound
+from ..snapshot.library import KEY, Stored, text_file_name
 from . import attention, identity
 from .cache import ShardedCache, common_prefix
 from .forward import last_logits
+from .stored_document import StoredDocument
 from .tensorless_cache import FixedLengthCache
 
-KEY, FORMAT = "treedecode.document", 2
-# Metadata must be small, so it lists only the last tokens, and has the hashes of some prefixes for the earlier ones.
+log = logging.getLogger(__name__)
+FORMAT = 2
+# Metadata must be small, so it lists only the last token ids. For the earlier ones it stores hashes of prefixes.
 LISTED_TOKENS, MAX_PREFIX_HASHES = 3072, 1024
 SPOT_CHECK_TOKENS = 16
+BOUNDARY_TOKENS = 16  # Earlier versions kept the blank lines at the end of a text.
 
 
 def _prefix_hashes(tokens: np.ndarray, lengths: list[int]) -> list[str]:
@@ -36,83 +43,187 @@ def _prefix_lengths(hashed: int) -> list[int]:
     return [min(stop, hashed) for stop in range(stride, hashed + stride, stride)]
 
 
+def shared_tokens(entry: dict[str, Any], tokens: np.ndarray) -> int:
+    """Counts the leading tokens that the document with this metadata is known to have."""
+    hashed = entry["tokens"] - len(entry["last"])
+    lengths = _prefix_lengths(hashed)
+    if lengths and _prefix_hashes(tokens, lengths[:1]) != entry["marks"][:1]:  # Most documents are ruled out here.
+        return 0
+    equal = [a == b for a, b in zip(_prefix_hashes(tokens, lengths), entry["marks"], strict=True)]
+    if all(equal):
+        return hashed + common_prefix(tokens[hashed:], np.array(entry["last"]))
+    return [0, *lengths][equal.index(False)]
+
+
+def mismatch(cache: ShardedCache, entry: Any, dtype: str) -> str | None:
+    """Says why a document with this metadata and cache dtype does not suit the cache. This is collective."""
+    if not isinstance(entry, dict) or entry.get("format") not in (1, FORMAT):
+        return "is not a document that this version can read"
+    current, own = cache.model_identity or identity.identify(cache.model), cache.sequences[0].dtype
+    if difference := cache.ranks.first_problem(identity.difference(entry["model"], cache.model, current)):
+        return f"was made by a different model ({entry['model']['source']!r}), with {difference}"
+    return None if dtype == own else f"has cache dtype {dtype}, not {own}"
+
+
+def spot_check(model: Any, fork: Sequence, tokens: np.ndarray) -> str | None:
+    """Recomputes the first keys and values, to catch changes that `identity` misses, such as a hook or new code."""
+    count, errors = min(fork.length(), SPOT_CHECK_TOKENS), []
+    start = fork.fork(count)
+
+    def compare(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+        for computed, stored in zip((k, v), start.read(layer), strict=True):
+            new, old = computed[0].flatten(1).float().cpu(), torch.tensor(stored.astype("f4")).flatten(1)
+            # The median ignores the odd token that rounding has routed to another expert.
+            errors.append(((new - old).norm(dim=1) / old.norm(dim=1).clamp(min=1e-20)).median().item())
+        return start.attend(q[0], layer, **options)[None]
+
+    try:
+        ids = torch.tensor(tokens[None, :count], dtype=torch.long, device=model.device)
+        attention.run_with(model, compare, lambda: last_logits(model, FixedLengthCache(fork.layers), input_ids=ids))
+    finally:
+        start.free()
+    # Another device or chunk size rounds differently, and TF32 does so even in float32.
+    bound = 0.02 if (model.dtype, fork.dtype) == (torch.float32, "float32") else 0.25
+    problem = f"holds keys and values that are {max(errors):.0%} from those that this model computes"
+    return problem if max(errors) > bound else None
+
+
+class Text(NamedTuple):
+    file: bytes
+    tokens: np.ndarray
+    is_given: bool  # Otherwise it was read from the document, which another job may replace meanwhile.
+    is_stored: bool
+
+
 class NamedDocument:
-    def __init__(self, cache: ShardedCache, name: str) -> None:
-        self._cache, self._name = cache, name
-        stored = self._open()
-        self.created = (
-            datetime.datetime.fromisoformat(stored.metadata[KEY]["created"]) if stored else datetime.datetime.now()
+    """A name with a text holds that and no question. Any other holds the last prompt."""
+
+    def __init__(self, cache: ShardedCache, name: str, has_text: bool) -> None:
+        self._cache, self._name, self._has_text, store = cache, name, has_text, cache.store
+        has_folder = isinstance(store, Engine) and rank_of(store).storage.documents
+        self.stored = StoredDocument(cache, store, name) if isinstance(store, Engine) and has_folder else None
+        self._text: Text | None = None
+        self._text_entry: dict[str, Any] | None = None
+        self._entry = self._look_up()[0]  # This is the metadata as it was last seen.
+        created = self._entry.get("created") or cache.ranks.broadcast(datetime.datetime.now().isoformat("T", "seconds"))
+        self.created = datetime.datetime.fromisoformat(created)
+
+    def set_text(self, text: Text) -> None:
+        (mark,) = _prefix_hashes(text.tokens, [len(text.tokens)])  # Another template makes other tokens of one text.
+        self._text, self._text_entry = (
+            text,
+            {"file": text_file_name(text.file), "tokens": len(text.tokens), "mark": mark},
         )
 
-    def _open(self) -> Sequence | None:
+    def _look_up(self) -> tuple[dict[str, Any], Sequence | Stored | None]:
+        """Returns the metadata and the document, which is in the store or else on the disk."""
         try:
-            stored = self._cache.store.open(self._name)
+            seq = Store.open(self._cache.store, self._name)  # An engine's own `open` would load all of it.
         except NotFound:
-            return None
-        self._refuse(self._mismatch(stored))
-        return stored
+            if not (stored := self.stored and self.stored.find()):
+                return {}, None
+            problem = mismatch(self._cache, stored.document, stored.entry.geometry.dtype)
+            if (
+                problem
+                and not (self._has_text or "text" in stored.document)
+                and self.stored
+                and self.stored.pass_over()
+            ):
+                return {}, None
+            self._refuse(problem)
+            return stored.document, stored
+        self._refuse(mismatch(self._cache, seq.metadata.get(KEY), seq.dtype))
+        return seq.metadata[KEY], seq
 
     def _refuse(self, problem: str | None) -> None:
         if problem := self._cache.ranks.first_problem(problem):
-            raise InvalidRequest(f"the sequence {self._name!r} {problem}: choose another name, or free it")
+            remedy = "delete it with `treedecode documents remove`" if self.stored else "free it"
+            raise InvalidRequest(f"the sequence {self._name!r} {problem}: choose another name, or {remedy}")
 
-    def _mismatch(self, stored: Sequence) -> str | None:
-        entry, dtype = stored.metadata.get(KEY), self._cache.sequences[0].dtype
-        if not isinstance(entry, dict) or entry.get("format") not in (1, FORMAT):
-            return "is no document that this version can read"
-        model = self._cache.model
-        current = self._cache.model_identity or identity.identify(model)
-        if difference := identity.difference(entry["model"], model, current):
-            return f"was made by a different model ({entry['model']['source']!r}), with {difference}"
-        return None if stored.dtype == dtype else f"has cache dtype {stored.dtype}, not {dtype}"
+    def recall(self, cache: ShardedCache, tokens: np.ndarray) -> int:
+        """Lets the cache's only row begin with as many of `tokens` as the document has, if that is more than now.
 
-    def fork_prefix(self, tokens: np.ndarray) -> tuple[Sequence | None, int]:
-        """Returns a private fork of the prefix that the document shares with `tokens`, and the document's length."""
-        while stored := self._open():
-            entry = stored.metadata[KEY]
-            hashed = entry["tokens"] - len(entry["last"])
-            lengths = _prefix_lengths(hashed)
-            equal = [a == b for a, b in zip(_prefix_hashes(tokens, lengths), entry["marks"], strict=True)]
-            if all(equal):
-                shared = hashed + common_prefix(tokens[hashed:], np.array(entry["last"]))
-            else:
-                shared = [0, *lengths][equal.index(False)]
+        Returns how many tokens `keep` could free in the store.
+        """
+        while True:
+            self._entry, found = self._look_up()
+            shared = shared_tokens(self._entry, tokens) if found else 0
+            if shared <= cache.length or (fork := self._fork(found, shared)):
+                break
+        if shared > cache.length:
+            assert fork
             try:
-                return stored.fork(min(shared, stored.length(stored.layers - 1))), entry["tokens"]
+                fork = cache.partition.adopt(fork) if cache.partition else fork
+                self._refuse(spot_check(cache.model, fork, tokens))
+                fork, cache.sequences[0] = cache.sequences[0], fork
+                cache.tokens = tokens[None, : cache.sequences[0].length()]
+            finally:
+                fork.free()
+        return self._entry["tokens"] - shared if isinstance(found, Sequence) and self._may_write else 0
+
+    def _fork(self, found: Sequence | Stored | None, tokens: int) -> Sequence | None:
+        """Returns None if another client or job has just replaced it."""
+        if isinstance(found, Sequence):
+            try:
+                return found.fork(min(tokens, found.length(found.layers - 1)))
             except NotFound:
-                continue  # Another client has just replaced it.
-        return None, 0
+                return None
+        assert self.stored
+        assert found
+        return self.stored.load(found, tokens)
 
-    def spot_check(self, fork: Sequence, tokens: np.ndarray) -> None:
-        """Computes the first tokens again, to notice what the identity cannot see, such as a hook or changed code."""
-        model, count, errors = self._cache.model, min(fork.length(), SPOT_CHECK_TOKENS), []
-        start = fork.fork(count)
+    def _warn_of_replacing(self, text: Text) -> None:
+        """A document without a text ends in some question, so losing only its last tokens is no news."""
+        if not self._entry or self._entry.get("text") == self._text_entry or self._cache.ranks.rank:
+            return
+        stored, shared = self._entry["tokens"], shared_tokens(self._entry, text.tokens)
+        if shared < stored and ("text" in self._entry or shared < len(text.tokens) - BOUNDARY_TOKENS):
+            message = "the text of the document %r is being replaced, which loses %s of its %s tokens"
+            log.warning(message, self._name, f"{stored - shared:,}", f"{stored:,}")
 
-        def compare(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-            for computed, stored in zip((k, v), start.read(layer), strict=True):
-                new, old = computed[0].flatten(1).float().cpu(), torch.tensor(stored.astype("f4")).flatten(1)
-                # The median passes over a token that rounding has sent to another expert.
-                errors.append(((new - old).norm(dim=1) / old.norm(dim=1).clamp(min=1e-20)).median().item())
-            return start.attend(q[0], layer, **options)[None]
+    @property
+    def _may_write(self) -> bool:
+        if not (self._text and self._text_entry):
+            return "text" not in self._entry
+        return self._text.is_given or self._entry.get("text", {}).get("file") == self._text_entry["file"]
 
-        try:
-            ids = torch.tensor(tokens[None, :count], dtype=torch.long, device=model.device)
-            attention.run_with(model, compare, lambda: last_logits(model, FixedLengthCache(fork.layers), input_ids=ids))
-        finally:
-            start.free()
-        # Another device or chunk size rounds differently, and TF32 does so even in float32.
-        bound = 0.02 if (model.dtype, fork.dtype) == (torch.float32, "float32") else 0.25
-        problem = f"holds keys and values that are {max(errors):.0%} from those that this model computes"
-        self._refuse(problem if max(errors) > bound else None)
-
-    def save(self, seq: Sequence, tokens: np.ndarray) -> None:
-        hashed, created = max(len(tokens) - LISTED_TOKENS, 0), self.created.isoformat(timespec="seconds")
-        entry = {
+    def keep(self, seq: Sequence, tokens: np.ndarray, is_last: bool) -> None:
+        """`seq` holds these tokens. With `is_last`, the prefill has ended."""
+        is_wanted = self._may_write
+        if text := self._text:
+            common = common_prefix(tokens, text.tokens)
+            is_known = (
+                text.is_stored and self._entry.get("text") == self._text_entry and self._entry["tokens"] >= common
+            )
+            leaves_text = common < min(
+                len(tokens), len(text.tokens) - BOUNDARY_TOKENS
+            )  # It has its own system message.
+            is_wanted &= not (is_known or leaves_text)
+            tokens, is_last = tokens[:common], is_last or common == len(text.tokens)
+        if not is_wanted:
+            self.advance()
+            return
+        if text:
+            self._warn_of_replacing(text)
+        hashed = max(len(tokens) - LISTED_TOKENS, 0)
+        self._entry = {
             "format": FORMAT,
             "model": self._cache.model_identity,
-            "created": created,
+            "created": self.created.isoformat(),
             "tokens": len(tokens),
             "marks": _prefix_hashes(tokens, _prefix_lengths(hashed)),
             "last": tokens[hashed:].tolist(),
-        }
-        seq.fork(len(tokens), name=self._name, metadata={KEY: entry}, replace=True)
+        } | ({"text": self._text_entry} if self._text else {})
+        self._text = self._text and self._text._replace(is_stored=True)
+        seq.fork(len(tokens), name=self._name, metadata={KEY: self._entry}, replace=True)
+        if self.stored:
+            self.stored.changed(self._text and self._text.file, is_last)
+
+    def advance(self) -> None:
+        if self.stored:
+            self.stored.advance()
+
+    def finish(self) -> None:
+        """Waits for the save that runs in the background."""
+        if self.stored:
+            self.stored.finish()

@@ -14,6 +14,7 @@ from ..errors import InvalidRequest
 from . import attention, forward
 from .cache import ShardedCache
 from .compatibility import geometry_of, unwrap
+from .padded_batch import prefill_batch
 
 
 def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache:
@@ -24,6 +25,8 @@ def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache
     if not isinstance(store, Store):
         raise InvalidRequest(f"store must be a Client or an Engine, not {type(store).__name__}")
     model = unwrap(model)
+    if hasattr(model, "partition") and model.partition.engine is not store:
+        raise InvalidRequest("this model's weights are cut over the ranks of another engine: attach it to that one")
     geometry = geometry_of(model) | ({} if cache_dtype is None else {"dtype": cache_dtype})
     if isinstance(store, Engine) and store.device != "cpu" and str(model.device) not in ("cpu", store.device):
         raise InvalidRequest(
@@ -65,7 +68,7 @@ class _PatchedMethod:
 
 
 def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dict[str, Any]) -> Any:
-    """Stock `generate` trusts a cache to match the prompt and the batch, so this first makes it so."""
+    """Stock `generate` assumes that the cache matches the prompt and the batch size, so this first adjusts it."""
     model = cache.model
 
     def setting(name: str) -> Any:
@@ -90,9 +93,7 @@ def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dic
     else:
         tokens = forward.mark_padding(ids.cpu().numpy(), visible)
         cache.ranks.check_same(tokens)
-        cache.match_prefix(tokens)
-        for _ in forward.prefill(cache, tokens[:, :-1], setting("prefill_chunk_size") or forward.CHUNK_TOKENS):
-            pass
+        prefill_batch(cache, tokens, setting("prefill_chunk_size") or forward.CHUNK_TOKENS)
         cache.batch_repeat_interleave(copies)
         cache.repeats_prompt = cache.length > 0
     if cache.length:
@@ -108,7 +109,7 @@ def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dic
 
 
 def _inferred_mask(ids: Any, setting: Callable[[str], Any]) -> Any:
-    """Without a mask, `generate` takes the pad token for padding unless it also ends a text."""
+    """Without a mask, `generate` treats the pad token as padding unless it is also an end-of-sequence token."""
     padding, ends = setting("pad_token_id"), setting("eos_token_id")
     if padding is None or padding in (ends if isinstance(ends, list) else [ends]):
         return None

@@ -9,13 +9,13 @@ import torch
 import xxhash
 
 from ..api.store import Store
-from ..engine.engine import Engine
+from ..engine.engine import Engine, rank_of
 from ..errors import InvalidRequest
 
 
 class Ranks:
     def __init__(self, store: Store) -> None:
-        self._topology = store._core.topology if isinstance(store, Engine) else None
+        self._topology = rank_of(store).topology if isinstance(store, Engine) else None
         self.rank, self.size = (self._topology.rank, self._topology.size) if self._topology else (0, 1)
 
     def gather(self, value: Any) -> list[Any]:

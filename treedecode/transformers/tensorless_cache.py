@@ -21,7 +21,7 @@ class TensorlessCache(Cache):
 
 
 class FixedLengthCache(TensorlessCache):
-    """Makes the model act as if so many tokens were cached, in calls that must not change a real cache's record."""
+    """Makes the model act as if `length` tokens were cached, for trial calls that must not change a real cache."""
 
     def __init__(self, layers: int, length: int = 0) -> None:
         super().__init__(layers)
@@ -32,7 +32,7 @@ class FixedLengthCache(TensorlessCache):
 
 
 class _Layer(CacheLayerMixin):
-    """transformers looks at a cache's layers to learn what kind it is. All else goes to the cache itself."""
+    """transformers looks at a cache's layers to learn what kind it is. These layers do nothing else."""
 
     is_croppable, is_sliding, supports_early_init = True, False, False
 

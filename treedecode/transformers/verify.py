@@ -8,6 +8,7 @@ from transformers import DynamicCache
 
 from .. import reference
 from ..api.sequence import Sequence
+from ..engine.engine import Engine, rank_of
 from ..engine.resources import free_host_memory
 from . import attention
 from .cache import ShardedCache
@@ -18,12 +19,24 @@ STOCK_CHUNK_TOKENS, READ_TOKENS, SAMPLED_LAYERS = 128, 1 << 14, 4
 
 
 def stock_fits(cache: ShardedCache) -> bool:
+    """With cut weights, a rank's stock cache has only its own heads, as the sequence does."""
     model, seq = cache.model, cache.sequences[0]
-    q_heads, dims = model.config.get_text_config(decoder=True).num_attention_heads, seq.head_dim + seq.value_dim
-    stored, repeated = (heads * dims * model.dtype.itemsize for heads in (seq.layers * seq.kv_heads, q_heads))
+    q_heads, shapes = model.config.get_text_config(decoder=True).num_attention_heads, seq._geometry.shapes
+    q_heads //= cache.partition.mesh.head_groups if cache.partition else 1
+    head_bytes = [(shape.head_dim + shape.value_dim) * model.dtype.itemsize for shape in shapes]
+    stored, repeated = np.dot(head_bytes, [shape.kv_heads for shape in shapes]).item(), q_heads * max(head_bytes)
     scores = 4 * 4 * q_heads * STOCK_CHUNK_TOKENS  # Eager attention holds a few float32 copies of them.
     free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else free_host_memory()
-    return all(cache.ranks.gather(1.5 * cache.ranks.size * cache.length * (stored + repeated + scores) < free))
+    return all(cache.ranks.gather(1.5 * _sharers(cache) * cache.length * (stored + repeated + scores) < free))
+
+
+def _sharers(cache: ShardedCache) -> int:
+    """Counts the ranks whose models draw on the same memory as this one's."""
+    if not isinstance(cache.store, Engine):
+        return 1
+    rank = rank_of(cache.store)
+    on_engines_gpu = cache.model.device.type == "cuda" and cache.store.device != "cpu"
+    return rank.backend.sharers if on_engines_gpu else rank.topology.host.size
 
 
 def logit_difference(cache: ShardedCache, logits: list[Any]) -> tuple[float, int]:
@@ -57,9 +70,10 @@ def attention_error(cache: ShardedCache) -> tuple[float, float]:
         return out[None].to(q.dtype)
 
     token = torch.tensor(cache.tokens[:, -1:], dtype=torch.long, device=model.device)
-    stand_in = FixedLengthCache(seq.layers, cache.length - 1)
-    attention.run_with(model, attend, lambda: last_logits(model, stand_in, input_ids=token))
-    return float(np.max(errors)), reference.ERROR_BOUNDS[seq.dtype]
+    trial_cache = FixedLengthCache(seq.layers, cache.length - 1)
+    attention.run_with(model, attend, lambda: last_logits(model, trial_cache, input_ids=token))
+    worst = cache.ranks.gather(float(np.max(errors)))  # With cut weights, each rank has seen only its own heads.
+    return float(np.max(worst)), reference.ERROR_BOUNDS[seq.dtype]
 
 
 def _in_float64(
@@ -67,7 +81,7 @@ def _in_float64(
 ) -> np.ndarray:
     """Reads the layer in pieces, since all of it may not fit this host."""
     length = seq.length(layer)
-    out = np.zeros((1, q.shape[1], seq.value_dim))
+    out = np.zeros((1, q.shape[1], seq._geometry.shapes[layer].value_dim))
     lse = np.full(q.shape[:2], -np.inf) if sinks is None else sinks.detach().double().cpu().numpy()[None]
     for start in range(max(length - (window or length), 0), length, READ_TOKENS):
         part, part_lse = reference.attention(q, *seq.read(layer, start, min(start + READ_TOKENS, length)), **options)

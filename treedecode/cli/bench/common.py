@@ -4,13 +4,14 @@ import importlib.util
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from ...bench import results
-from ...bench.results import Row
-from ...combine.world import launched_ranks
+from ...bench.harness import Row
+from ...bench.harness.processes import describe_ranks
+from ...bench.reporting import tables
+from ...comm.world import launched_ranks
 from ...engine import resources
 from ...engine.engine import Engine
 from ...errors import InvalidRequest, Unavailable
@@ -40,21 +41,14 @@ def check_multiple(tokens: int, unit: int) -> None:
 
 
 def probe(device: str, kernel: str = "auto") -> tuple[str, str]:
-    """The device that an engine takes, which it leaves current, and a description of the ranks."""
+    """Returns the device that an engine picks and a description of the ranks. That device stays current."""
     with Engine(device=device, kernel=kernel, cache_size=BLOCK_BYTES) as engine:
-        return engine.device, described(engine.stats())
+        return engine.device, describe_ranks(engine)
 
 
 def cores() -> int:
     mine = sorted(os.sched_getaffinity(0))
     return resources.share_of_cores(mine, [mine], resources.cpu_quota())
-
-
-def described(stats: dict[str, Any]) -> str:
-    first = stats["ranks"][0]
-    gpus = len({(rank["host"], rank["device"]) for rank in stats["ranks"]})
-    hardware = f"each {first['description']}" if first["device"] == "cpu" else f"{gpus} x {first['description']}"
-    return f"{len(stats['ranks'])} rank(s) on {stats['nodes']} node(s), {hardware}"
 
 
 def collect(measurements: Iterable[Row], setting: str, path: Path) -> list[Row]:
@@ -63,15 +57,15 @@ def collect(measurements: Iterable[Row], setting: str, path: Path) -> list[Row]:
     for row in measurements:
         err.print(f"timed {row.method}: {row.case}" + (f", {row.size}" if row.size else ""))
         rows.append(row)
-        results.save(rows, setting, path)
+        tables.save(rows, setting, path)
     return rows
 
 
 def report(rows: list[Row], setting: str, path: Path) -> None:
-    results.save(rows, setting, path)
-    lines = results.cells(rows)
-    columns = [column for column in results.COLUMNS if any(line[column] for line in lines)]
+    tables.save(rows, setting, path)
+    lines = tables.cells(rows)
+    columns = [column for column in tables.COLUMNS if any(line[column] for line in lines)]
     print_table(columns, ([line[column] for column in columns] for line in lines))
-    for key, value in results.context(setting).items():
+    for key, value in tables.context(setting).items():
         out.print(f"{key}: {value}", soft_wrap=True)
     out.print(f"wrote {path}", soft_wrap=True)

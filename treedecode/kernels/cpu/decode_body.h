@@ -1,16 +1,16 @@
-// The fused attention loop for a few query rows, at the speed of memory.
+// The fused attention loop for a few query rows, which is bound by memory bandwidth.
 //
 // Scores are laid out [token][row], so that every step of the softmax is elementwise.
 
 #define SCORE_TOKENS (LANES / ROW_GROUP)  // tokens in one vector of scores
 #define SCORE_VECTORS (TILE_TOKENS / SCORE_TOKENS)
-#define VALUE_VECTORS (LANES == 16 ? 4 : 2)  // per row in the value product: half of the registers in all
+#define VALUE_VECTORS (LANES == 16 ? 4 : 2)  // This many accumulators per row take half of the registers.
 
 typedef struct {
-  Floats max;          // lane i belongs to row i % ROW_GROUP
-  Floats denominator;  // likewise, still to be summed over a row's lanes
+  Floats max;          // Lane i belongs to row i % ROW_GROUP.
+  Floats denominator;  // It has the same lanes, which must still be summed for each row.
   Floats slope;
-  Ints distance;  // from each lane's row to its token, were the vector's first token at position 0
+  Ints distance;  // This is each lane's query-to-key distance if the vector's first token is at position 0.
   float *queries, *numerator;  // [row][dim]
   Reach reach;
   Row rows[ROW_GROUP];
@@ -67,8 +67,8 @@ INLINE void soften(Floats* scores, Running* running, int dims) {
   running->denominator += sum;
 }
 
-// Adds the weighted values of `vectors` vectors of dims, from `dim` on. If `visible` is not null, it is laid out as the
-// weights are, and says which of them to use.
+// Accumulates the weighted values for `vectors` vectors of dims, starting at `dim`. If `visible` is not null, it has
+// the layout of the weights, and selects which of them to use.
 INLINE void weigh_values(const char* values, const float* weights, const char* visible, int tokens, int dim,
                          int vectors, int dims, int stride, int dtype, const char** next, Running* running) {
   const int item_bytes = bytes_of(dtype);
@@ -87,7 +87,7 @@ INLINE void weigh_values(const char* values, const float* weights, const char* v
       *(Floats*)&running->numerator[row * dims + dim + i * LANES] += sums[row][i];
 }
 
-// `scales` has a key's and a value's factor for each token, in turn.
+// `scales` interleaves each token's key scale and value scale.
 INLINE void apply_scales(float* scores, const float* scales, int dtype) {
   float widened = widening_factor(dtype);
   UNROLL for (int token = 0; token < TILE_TOKENS; token++)
@@ -111,7 +111,7 @@ INLINE void shape_tile(const Task* task, const Running* running, int position, i
   }
 }
 
-// A tile's scores, scaled and with every variant applied.
+// Computes a tile's scaled scores, with every attention variant applied.
 INLINE void shaped_scores(const Task* task, const char* tile, int position, int seen, const char** next, int dtype,
                           const Running* running, Floats* vectors) {
   score_tile(tile, running->queries, task->layout->key_dim, dtype, bytes_of(dtype), next, vectors);
@@ -138,7 +138,7 @@ INLINE void attend_tile(const Task* task, const char* tile, int position, int se
 
   const char* values = tile + layout->values_offset;
   int tokens = smaller(-position, TILE_TOKENS), dim = 0;
-  if (values == tile) next = NULL;  // it has been asked for whole
+  if (values == tile) next = NULL;  // The whole next tile has already been prefetched.
   for (; dim + VALUE_VECTORS * LANES <= dims; dim += VALUE_VECTORS * LANES)
     weigh_values(values, scores, visible, tokens, dim, VALUE_VECTORS, dims, stride, dtype, &next, running);
   for (; dim < dims; dim += LANES)

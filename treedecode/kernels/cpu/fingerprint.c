@@ -22,6 +22,7 @@ void td_fingerprint(const char* matrix, const uint64_t* row_keys, const uint32_t
   uint64_t sum = 0;
 #pragma omp parallel for num_threads(threads) reduction(+ : sum) if (rows * columns > 1 << 18)
   for (int64_t row = 0; row < rows; row++)
-    sum += row_keys[row] * td_fingerprint_row(matrix + row * columns * element_bytes, element_bytes, column_keys, columns);
+    sum += row_keys[row] *
+           td_fingerprint_row(matrix + row * columns * element_bytes, element_bytes, column_keys, columns);
   *total += factor * sum;
 }

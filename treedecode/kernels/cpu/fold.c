@@ -5,7 +5,7 @@
 
 #define MAX_WIDTH (512 + STATE_TRAILER)
 
-// The merge of those among `count` leaves that go into `slot`, or null if there are none. It may lie in `room`.
+// Merges those of `count` leaves that go into `slot`. Returns the result, which may be in `room`, or null if none do.
 static const float* fold_leaves(const Fold* fold, const float* row, int slot, int first, int count, float* room) {
   if (fold->targets[first] > slot || fold->targets[first + count - 1] < slot) return NULL;
   if (count == 1)
@@ -22,14 +22,14 @@ static const float* fold_leaves(const Fold* fold, const float* row, int slot, in
 void td_fold(const Fold* fold, int threads) {
 #pragma omp parallel for num_threads(threads) if (fold->rows > 8)
   for (int index = 0; index < fold->rows; index++) {
-    int row = fold->first_row + index, head = row % fold->all_heads - fold->first_head;
-    const float* source = fold->states + (long)(row / fold->all_heads * fold->heads + head) * fold->width;
+    const float* source = fold->states + (long)(fold->first_row + index) * fold->width;
     for (int slot = 0; slot < fold->slots; slot++) {
       float* target = fold->folded + ((long)slot * fold->rows + index) * fold->width;
-      const float* state = head >= 0 && head < fold->heads ? fold_leaves(fold, source, slot, 0, STRIPES, target) : NULL;
+      const float* state = fold_leaves(fold, source, slot, 0, STRIPES, target);
       if (!state) td_clear(target, 1, fold->width, fold->signature);
       else if (state != target) memcpy(target, state, sizeof(float) * fold->width);
-      for (int dim = 0; dim < fold->width - STATE_TRAILER; dim++) target[dim] += 0.0f;  // as a combine does to -0
+      // A combine turns -0 into 0, so this does too.
+      for (int dim = 0; dim < fold->width - STATE_TRAILER; dim++) target[dim] += 0.0f;
     }
   }
 }

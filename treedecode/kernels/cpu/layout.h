@@ -1,10 +1,10 @@
-// Where a token's bytes lie in the pool. Filled in by layout.py.
+// The memory layout of the KV cache. layout.py fills in the structure.
 #pragma once
 #include "../abi.h"
 
 typedef struct {
   int dtype, item_bytes;
-  int key_dim, value_dim;  // as stored: padded with zeros to a multiple of 16
+  int key_dim, value_dim;  // These are the stored dims, padded with zeros to a multiple of 16.
   int values_offset, value_stride, scales_offset, tile_bytes, block_tiles;
 } Layout;
 

@@ -1,4 +1,4 @@
-// The ranks of one node meet in shared memory: counters to wait on, and a tree merge of their states.
+// Merges the states of a node's ranks along a tree in shared memory, synchronized by counters.
 #define _GNU_SOURCE
 #include <limits.h>
 #include <linux/futex.h>
@@ -12,9 +12,9 @@
 #include "../formats.h"
 #include "state.h"
 
-#define SPIN_SECONDS 2e-3         // a step's usual wait is far shorter than going to sleep and waking
-#define SLICED_FLOATS (32 << 10)   // from this size on, every rank merges a slice
-#define NAP_NANOSECONDS 200000000  // sleepers look at the failure word this often
+#define SPIN_SECONDS 2e-3         // A step's usual wait is far shorter than going to sleep and waking.
+#define SLICED_FLOATS (32 << 10)   // From this size on, every rank merges a slice.
+#define NAP_NANOSECONDS 200000000  // Sleeping ranks check the failure word this often.
 
 typedef struct {
   _Alignas(64) atomic_uint value;
@@ -24,9 +24,10 @@ typedef struct {
 typedef struct {
   Counter* failure;    // the first COMBINE_ error of any rank
   Counter* published;  // steps whose result is ready
-  Counter* arrived;    // per rank: two for each step, the second once its share of the merge is done
+  Counter* arrived;    // Each rank counts twice per step, the second time after its share of the merge.
   float* result;
   float* slots;  // per rank
+  const int* engine_ranks;  // An error names a rank by this number.
   long long slot_floats;
   double timeout;
   int rank, size;
@@ -72,6 +73,13 @@ int td_fail(Counter* failure, int status) {
 
 static float* slot(const Node* node, int rank) { return node->slots + rank * node->slot_floats; }
 
+// Records a failure. One that is a timeout names the first rank that has not joined the step, if it is on this node.
+static int fail(const Node* node, int status, unsigned joined) {
+  for (int rank = 0; status == COMBINE_TIMED_OUT && rank < node->size; rank++)
+    if ((int)(atomic_load(&node->arrived[rank].value) - joined) < 0) status = BLAME(status, node->engine_ranks[rank]);
+  return td_fail(node->failure, status);
+}
+
 static int merge_subtree(const Node* node, unsigned done, int rows, int width) {
   float* mine = slot(node, node->rank);
   int status = COMBINE_OK;
@@ -92,7 +100,6 @@ static int await_all(const Node* node, unsigned value) {
 static int merge_slice(const Node* node, unsigned done, int rows, int width) {
   long first = (long)rows * node->rank / node->size, count = (long)rows * (node->rank + 1) / node->size - first;
   float* merged = slot(node, 0) + first * width;
-  td_signal(&node->arrived[node->rank], done - 1);
   int status = await_all(node, done - 1);
   for (int rank = 1; !status && rank < node->size; rank++)
     status = td_merge(merged, merged, slot(node, rank) + first * width, count, width);
@@ -102,10 +109,11 @@ static int merge_slice(const Node* node, unsigned done, int rows, int width) {
 // Leaves the node's merged state in the leader's slot. Lower ranks are always the left operand.
 int td_node_reduce(Node* node, int rows, int width) {
   unsigned done = 2 * (node->steps + 1);
+  td_signal(&node->arrived[node->rank], done - 1);
   int sliced = rows * width >= SLICED_FLOATS, status = (sliced ? merge_slice : merge_subtree)(node, done, rows, width);
   if (!status) td_signal(&node->arrived[node->rank], done);
   if (!status && sliced && node->rank == 0) status = await_all(node, done);
-  return status ? td_fail(node->failure, status) : COMBINE_OK;
+  return status ? fail(node, status, done - 1) : COMBINE_OK;
 }
 
 // Makes the leader's slot every rank's result. One buffer is enough: the leader cannot get here again before
@@ -113,8 +121,9 @@ int td_node_reduce(Node* node, int rows, int width) {
 int td_node_publish(Node* node, int rows, int width) {
   unsigned step = ++node->steps;
   if (node->rank > 0) {
-    int status = td_await(node->published, step, node->failure, node->timeout);
-    return status ? td_fail(node->failure, status) : COMBINE_OK;
+    // The leader's own wait must end first, since only that can name another node.
+    int status = td_await(node->published, step, node->failure, 1.05 * node->timeout + 0.5);
+    return status ? fail(node, status, 2 * step - 1) : COMBINE_OK;
   }
   memcpy(node->result, slot(node, 0), sizeof(float) * rows * width);
   td_signal(node->published, step);
@@ -127,8 +136,8 @@ typedef struct {
   int rows, width;
 } NodeJob;
 
-// The whole combine of a one-node job, as a CUDA host function. Its caller has long returned, so a failure
-// yields NaN and is left in `outcome` for the next call.
+// Runs the whole combine of a one-node job, as a CUDA host function. The launching call has already returned, so a
+// failure yields NaN and is left in `outcome` for the next call.
 void td_node_combine(const NodeJob* job) {
   int status = td_node_reduce(job->node, job->rows, job->width);
   if (!status) status = td_node_publish(job->node, job->rows, job->width);

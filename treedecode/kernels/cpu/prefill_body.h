@@ -1,14 +1,14 @@
-// The fused attention loop for many query rows, at the speed of a matrix product.
+// The fused attention loop for many query rows, which is compute-bound like a matrix product.
 //
 // Rows lie along the vector lanes, a panel of them at a time. Keys and values are broadcast against those, so neither
 // product nor the softmax ever adds across lanes.
 
 #define PANEL_VECTORS (LANES == 16 ? 4 : 2)
-#define BROADCASTS (LANES == 16 ? 6 : 4)  // with PANEL_VECTORS, as many sums as the registers hold
+#define BROADCASTS (LANES == 16 ? 6 : 4)  // Times PANEL_VECTORS, this many accumulators fill the registers.
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
 #define MOST_PANELS (PREFILL_ROWS / PANEL_ROWS)
 
-typedef Floats Line[PANEL_VECTORS];  // a number for each row of a panel
+typedef Floats Line[PANEL_VECTORS];  // A line holds one number for each row of a panel.
 
 typedef struct {
   Line max, denominator;
@@ -39,7 +39,7 @@ INLINE void multiply_some(int width, const float* a, int i_stride, int j_stride,
     UNROLL for (int n = 0; n < PANEL_VECTORS; n++) out[i][n] = sums[i][n];
 }
 
-// The same for LANES values of i.
+// Runs `multiply_some` for LANES values of i.
 INLINE void multiply(const float* a, int i_stride, int j_stride, const Line* lines, int count, const Line* visible,
                      const Floats* keep, Line* out) {
   int i = 0;
@@ -84,7 +84,7 @@ static TARGET void shape_scores(const Task* task, const Panel* panel, int positi
   }
 }
 
-// Meanwhile `bytes` from `coming` on are asked for.
+// Computes a panel's scores for one page, and meanwhile prefetches `bytes` bytes from `coming`.
 INLINE void score_page(const Task* task, const Panel* panel, int position, int tokens, int seen, const float* keys,
                        const char* coming, int bytes, Line* scores) {
   const int key_dim = task->layout->key_dim, share = bytes / (PAGE_TOKENS / LANES);
@@ -135,7 +135,7 @@ static TARGET void start_panel(const Task* task, int first_row, Line* memory, Pa
   memset(panel->numerator, 0, sizeof(Line) * layout->value_dim);
 }
 
-// Returns their number. The workspace begins with room for a page's keys and values.
+// Sets up the task's panels, and returns their number. The workspace begins with room for a page's keys and values.
 static TARGET int start_panels(const Task* task, float* workspace, Panel* panels) {
   const int count = (task->rows + PANEL_ROWS - 1) / PANEL_ROWS, dims = task->layout->key_dim + task->layout->value_dim;
   Line* memory = (Line*)(workspace + PAGE_TOKENS * dims);
@@ -155,8 +155,8 @@ TARGET void NAMED(td_prefill)(const Task* task, int first, int stop, float* work
       int seen = how_seen(task->scene, &panels[i].reach, position, tokens);
       if (seen == HIDDEN) continue;
       if (!widened++) FOR_DTYPE(layout->dtype, widen_page(task, tile, tokens, DTYPE, keys, values));
-      int coming = tile + task->page_step * PAGE_TILES + i;  // the first panels each ask for a tile of the next page
-      int bytes = i < PAGE_TILES && coming < stop && !task->scene.sight->blocks.data ? layout->tile_bytes : 0;
+      int coming = tile + task->page_step * PAGE_TILES + i;  // Panel i prefetches tile i of the next page.
+      int bytes = i < PAGE_TILES && coming < stop && !task->scene.masking->blocks.data ? layout->tile_bytes : 0;
       attend_page(task, &panels[i], position, smaller(tokens, panels[i].reach.below - position), seen, keys, values,
                   bytes ? task_tile(task, coming) : NULL, bytes);
     }

@@ -13,7 +13,7 @@ void td_clear(float* states, int rows, int width, unsigned signature) {
   }
 }
 
-// Computed in double and rounded, so that C libraries whose last bit differs still agree.
+// The exponential is computed in double and then rounded, so that C libraries whose last bit differs still agree.
 static float weight(float max, float merged_max) { return max == merged_max ? 1 : exp((double)max - merged_max); }
 
 int td_merge(float* out, const float* a, const float* b, int rows, int width) {

@@ -4,10 +4,10 @@
 
 void td_clear(float* states, int rows, int width, unsigned signature);
 
-// out = a merged with b, where `out` may be either. Returns COMBINE_MISMATCH if their signatures differ.
+// Merges `a` and `b` into `out`, which may alias either. Returns COMBINE_MISMATCH if their signatures differ.
 int td_merge(float* out, const float* a, const float* b, int rows, int width);
 
-// Merges one key whose value is zero into one row.
+// Merges an attention sink, which is a key whose value is zero, into one row.
 void td_add_sink(float* state, int width, float logit);
 
 // Writes float32 rows of numerator / denominator, and their log-sum-exp.

@@ -39,7 +39,7 @@ int td_store(const Step* step, const Layout* layout, const Work* work, int threa
       if (layout->values_offset)
         store_row(layout, &work->v, token, head, step->value_dim, layout->value_dim,
                   tile + layout->values_offset + within * layout->value_stride, scales + 1);
-      else if (layout->item_bytes == 1)  // the values lie in the keys
+      else if (layout->item_bytes == 1)  // The values are stored in the keys.
         scales[1] = scales[0];
     }
   }

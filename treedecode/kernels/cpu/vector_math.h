@@ -6,7 +6,7 @@
 INLINE Floats either(Ints chosen, Floats a, Floats b) { return (Floats)(((Ints)a & chosen) | ((Ints)b & ~chosen)); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
 
-// exp(x) for x <= 0 or NaN; relative error about 2e-7.
+// Returns exp(x) for x <= 0 or NaN, with a relative error of about 2e-7.
 INLINE Floats exponential(Floats x) {
   const float round_to_integer = 12582912.0f;
   Floats shifted = multiply_add(x, splat(1.44269504f), splat(round_to_integer)), n = shifted - round_to_integer;
@@ -18,7 +18,7 @@ INLINE Floats exponential(Floats x) {
   return (Floats)((Ints)(series * power_of_two) & ~(x < -87.0f));
 }
 
-// cap * tanh(score / cap). Near zero, where the quotient would cancel, a series takes over.
+// Returns cap * tanh(score / cap). Near zero it uses a series, because the quotient would suffer cancellation.
 INLINE Floats capped(Floats score, float cap) {
   Floats x = score * (1 / cap), square = x * x, decay = exponential(-2 * magnitude(x));
   Floats near = score * multiply_add(square, multiply_add(square, splat(2.0f / 15), splat(-1.0f / 3)), splat(1));
@@ -26,5 +26,5 @@ INLINE Floats capped(Floats score, float cap) {
   return either(square < 0.01f, near, either(x < 0, -far, far));
 }
 
-// What `widen` leaves to be multiplied in: it reads an fp8 code as float16 bits.
+// `widen` reads an fp8 code as float16 bits, so its result must still be multiplied by this factor.
 INLINE float widening_factor(int dtype) { return dtype == FLOAT8_E4M3 ? 256 : 1; }

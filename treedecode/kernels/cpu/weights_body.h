@@ -10,20 +10,20 @@ static inline long result_row(const Task* task, const Row* row) {
   return (long)row->token * task->scene.step->q_heads + row->head;
 }
 
-// The weights of `keys` keys from `position` on. Those from `shown` on are hidden, and not in `values`.
+// Holds the weights of `keys` keys from `position` on. Those from `shown` on are masked, and not in `values`.
 typedef struct {
   const float* values;  // [key][stride]
   int stride, position, keys, shown;
-} Found;
+} WeightRun;
 
-INLINE void write_weights(const Task* task, const Row* rows, int count, Found found, const Weights* target,
+INLINE void write_weights(const Task* task, const Row* rows, int count, WeightRun run, const Weights* target,
                           float hidden) {
-  const int columns = target->stop - target->start, column = task->scene.length + found.position - target->start;
-  const int first = larger(-column, 0), stop = smaller(columns - column, found.keys);
+  const int columns = target->stop - target->start, column = task->scene.length + run.position - target->start;
+  const int first = larger(-column, 0), stop = smaller(columns - column, run.keys);
   for (int row = 0; row < count; row++) {
     float* weights = target->data + result_row(task, &rows[row]) * columns;
     int key = first;
-    for (; key < smaller(found.shown, stop); key++) weights[column + key] = found.values[key * found.stride + row];
+    for (; key < smaller(run.shown, stop); key++) weights[column + key] = run.values[key * run.stride + row];
     for (; hidden && key < stop; key++) weights[column + key] = hidden;
   }
 }
@@ -33,15 +33,15 @@ INLINE void weigh_tiles(const Task* task, int first, int stop, int rows, int dty
   Floats lse, scores[SCORE_VECTORS];
   for (int lane = 0; lane < LANES; lane++) lse[lane] = target->lse[result_row(task, &running->rows[lane % ROW_GROUP])];
   for (int index = first; index < stop; index++) {
-    Found found = {(const float*)scores, ROW_GROUP, tile_position(task, index), TILE_TOKENS};
-    int seen = how_seen(task->scene, &running->reach, found.position, TILE_TOKENS);
+    WeightRun run = {(const float*)scores, ROW_GROUP, tile_position(task, index), TILE_TOKENS};
+    int seen = how_seen(task->scene, &running->reach, run.position, TILE_TOKENS);
     if (seen != HIDDEN) {
       const char *tile = task_tile(task, index), *next = tile;
-      shaped_scores(task, tile, found.position, seen, &next, dtype, running, scores);
+      shaped_scores(task, tile, run.position, seen, &next, dtype, running, scores);
       UNROLL for (int i = 0; i < SCORE_VECTORS; i++) scores[i] = normalised(scores[i], lse, hidden);
-      found.shown = TILE_TOKENS;
+      run.shown = TILE_TOKENS;
     }
-    write_weights(task, running->rows, rows, found, target, hidden);
+    write_weights(task, running->rows, rows, run, target, hidden);
   }
 }
 
@@ -66,16 +66,16 @@ TARGET void NAMED(td_weigh_panels)(const Task* task, int first, int stop, float*
   for (int tile = first; tile < stop; tile += PAGE_TILES) {
     int position = tile_position(task, tile), tokens = smaller(-position, PAGE_TOKENS), widened = 0;
     for (int i = 0; i < count; i++) {
-      Found found = {(const float*)scores, PANEL_ROWS, position, tokens};
+      WeightRun run = {(const float*)scores, PANEL_ROWS, position, tokens};
       int seen = how_seen(task->scene, &panels[i].reach, position, tokens);
       if (seen != HIDDEN) {
         if (!widened++) FOR_DTYPE(task->layout->dtype, widen_page(task, tile, tokens, DTYPE, workspace, NULL));
-        found.shown = smaller(tokens, panels[i].reach.below - position);
-        score_page(task, &panels[i], position, found.shown, seen, workspace, NULL, 0, scores);
-        for (int key = 0; key < found.shown; key++)
+        run.shown = smaller(tokens, panels[i].reach.below - position);
+        score_page(task, &panels[i], position, run.shown, seen, workspace, NULL, 0, scores);
+        for (int key = 0; key < run.shown; key++)
           UNROLL for (int n = 0; n < PANEL_VECTORS; n++) scores[key][n] = normalised(scores[key][n], lse[i][n], hidden);
       }
-      write_weights(task, panels[i].rows, smaller(task->rows - i * PANEL_ROWS, PANEL_ROWS), found, target, hidden);
+      write_weights(task, panels[i].rows, smaller(task->rows - i * PANEL_ROWS, PANEL_ROWS), run, target, hidden);
     }
   }
 }

@@ -1,5 +1,6 @@
-// One rank's whole step in one launch: store the new tokens, attend, and merge over warps and thread blocks.
-// Compiled for a layout, for the attention variants in use, and for the fields of a `Variant` of variants.py.
+// One rank's local decode attention: it stores the new tokens, attends, and merges over warps and thread blocks. The
+// merge across ranks happens afterwards. This file is compiled for a layout, for the attention variants in use, and for
+// the fields of a `Variant` of variants.py.
 #include "recompute.cuh"
 #if STRIPED
 #include "schedule_striped.cuh"
@@ -16,9 +17,6 @@
 
 constexpr int THREADS = 32 * WARPS, UNIT_FLOATS = ROWS * STATE_WIDTH;
 constexpr int SHORT_BLOCK_TILES = (1 << 20) / TILE_BYTES;
-// Stripes come in several waves, and a second block on an SM fills the gaps between them. Where two fit, this keeps
-// the compiler from taking the registers that the second one needs.
-constexpr int BLOCKS_PER_SM = STRIPED && COPY_ENGINE && WARPS <= 8 && ROWS <= 8 && VALUE_DIM <= 128 ? 2 : 1;
 static_assert(MAX_BATCH <= THREADS);
 
 __shared__ Schedule schedule;
@@ -32,13 +30,13 @@ DEVICE void load_queries(const Parameters& parameters, const Segment& segment) {
   constexpr int EACH = divide_up(PADDED_ROWS, WARPS);
   WarpRow<KEY_DIM> rows[EACH];
   UNROLL for (int i = 0; i < EACH; i++) {
-    // Rows that only fill the operand are zero, and see what the last real one sees.
+    // Padding rows are zero, and take the mask of the last real row.
     int row = warp_index() + i * WARPS, index = segment.first_row + min(row, segment.rows - 1);
     if (row >= PADDED_ROWS) break;
     int token = token_of_row(parameters, index), head = (segment.head - token) * parameters.targets.group + index;
     rows[i] = WarpRow<KEY_DIM>(work.q, token, head, row < segment.rows ? step.head_dim : 0);
     if (lane_index()) continue;
-    queries.rows[row] = row_for(scene_of(parameters, segment.sequence, 0), token, head);  // needs no length
+    queries.rows[row] = row_for(scene_of(parameters, segment.sequence, 0), token, head);  // This needs no length.
     queries.target[row] = work.first_row + token * step.q_heads + head;
     if (STRIPED) queries.target[row] += blockIdx.x * work.query_tokens * step.q_heads;
     bool has_sinks = step.sinks.data && !(STRIPED && blockIdx.x);
@@ -78,13 +76,13 @@ DEVICE int first_tile_of_warp(const Segment& segment) {
 #endif
 }
 
-// Null beyond the segment's end.
+// Returns the tile's address, or null beyond the segment's end.
 DEVICE const char* find_tile(const Parameters& parameters, const Segment& segment, int tile) {
   const int* blocks = schedule.shard(segment.sequence).blocks;
   return tile < segment.stop_tile ? tile_address(parameters.step, blocks, segment.head, tile) : nullptr;
 }
 
-// The warp's first tile in that turn, for a prefetch. Null if it has none, or if that may be hidden.
+// Returns the warp's first tile of that turn, for a prefetch. It is null if there is none, or if it may be masked.
 DEVICE const char* first_tile_in_turn(const Parameters& parameters, int turn) {
   if (!STARTS_EARLY || BLOCKS || !schedule.has_segment(turn)) return nullptr;
   const Segment segment = schedule.segment(parameters, turn);
@@ -95,7 +93,7 @@ DEVICE void prefetch_tile(const char* tile) {
   if (tile && lane_index() == 0) prefetch<TILE_BYTES>(tile);
 }
 
-// The warp's first tile from `tile` on that is not wholly hidden. Each lane looks at one.
+// Returns the warp's first tile from `tile` on that is not fully masked. Each lane tests one tile.
 DEVICE int skip_hidden_blocks(Scene scene, const Reach& reach, const Shard& shard, int tile, int stride, int stop) {
   for (; BLOCKS && tile < stop; tile += 32 * stride) {
     int mine = tile + lane_index() * stride;
@@ -147,7 +145,7 @@ DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed)
   const bool is_long = stop - segment.first_tile >= SHORT_BLOCK_TILES * segment.tile_stride;
   // After a long kernel, an early start costs the next one more in uneven placement than it saves.
   if (!is_long) let_next_kernel_start();
-  const char* following = first_tile_in_turn(parameters, turn + 1);  // travels during the merge
+  const char* following = first_tile_in_turn(parameters, turn + 1);  // It is prefetched during the merge.
 
   WarpAttention attention(queries);
   while (tile < stop) {
@@ -158,7 +156,7 @@ DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed)
     attention.attend({address, scene, position, how_seen(scene, &reach, position, TILE_TOKENS) == PLAINLY_SEEN}, [&] {
       if (tile < stop) feed.request(next);
       else prefetch_tile(following);
-      // Asking for the last tile sooner keeps memory busy while blocks end. Else the next kernel or wave does that.
+      // Prefetching the last tile early keeps memory busy as blocks end. Otherwise the next kernel or wave does that.
       if (STARTS_EARLY && !BLOCKS && !STRIPED && is_long && tile + 2 * stride >= stop)
         prefetch_tile(find_tile(parameters, segment, tile + stride));
     });
@@ -168,8 +166,8 @@ DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed)
   repair_states(parameters, turn, states);
 }
 
-// Merges `count` states of each row, AT_ONCE in a round, and hands each (row, dim, state) to `emit`. A thread has
-// four dims of a row, or of two where there are more than the block has threads.
+// Merges `count` states of each row, AT_ONCE per round, and passes each (row, dim, state) to `emit`. A thread handles
+// four dims of one row, or of two rows if the block has too few threads.
 template <int AT_ONCE, class Load, class Emit>
 DEVICE void merge_parts(int rows, int count, Load load, Emit emit) {
   constexpr int QUADS = VALUE_DIM / 4, EACH = ROWS * QUADS > THREADS && WARPS <= 8 && AT_ONCE <= 16 ? 2 : 1;
@@ -196,9 +194,11 @@ DEVICE void merge_segment(const Parameters& parameters, const Segment& segment) 
   auto deliver = [&](int row, int dim, State state) {
     int target = queries.target[row];
     if (SINKS) state = merge(state, {queries.sink[row], 1});
-    if (schedule.shard(segment.sequence).failed) state.denominator = not_a_number();
+    const Shard& shard = schedule.shard(segment.sequence);
+    unsigned signature = parameters.step.signature ^ shard.signature;
+    if (shard.failed) state.denominator = not_a_number();
     if (!targets.states) finish(targets.output, target, dim, state);
-    else store_state(targets.states + target * STATE_WIDTH, VALUE_DIM, dim, state, parameters.step.signature);
+    else store_state(targets.states + target * STATE_WIDTH, VALUE_DIM, dim, state, signature);
   };
   // A block can share two units with others: the one it continues, and the one it begins.
   auto partial = [&](int split, int row) {
@@ -225,13 +225,13 @@ DEVICE void merge_segment(const Parameters& parameters, const Segment& segment) 
       [&](int split, int row, int dim) { return load_state_past_l1(partial(split, row), VALUE_DIM, dim); }, deliver);
 }
 
-// The block that is last to have read the live shards advances them. One warp calls this.
-DEVICE void advance_live_shards(const Parameters& parameters) {
+// The last block to have read the table entries advances them. One warp calls this.
+DEVICE void advance_entries(const Parameters& parameters) {
   unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
   bool last = lane_index() == 0 && atomicInc(parameters.targets.counters, others) == others;
   if (!__any_sync(ALL_LANES, last)) return;
   for (int sequence = lane_index(); sequence < parameters.step.count; sequence += 32)
-    advance_live_shard(parameters.works[sequence], schedule.shard(sequence));
+    advance_entry(parameters.works[sequence], schedule.shard(sequence));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
@@ -240,7 +240,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   TileFeed feed((char*)warp_states + WARPS * UNIT_FLOATS * 4);
   wait_for_previous_kernel();
   schedule.start(parameters);
-  if (MAX_BATCH > 1) prefetch_tile(first_tile_in_turn(parameters, 0));  // travels while the queries are read
+  if (MAX_BATCH > 1) prefetch_tile(first_tile_in_turn(parameters, 0));  // It loads while the queries are read.
   for (int turn = 0; schedule.has_segment(turn); turn++) {
     schedule.plan_segment(parameters, turn + 1);
     load_queries(parameters, schedule.segment(parameters, turn));
@@ -252,5 +252,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     if (MAX_BATCH > 1) __syncthreads();
   }
   const Work& first = parameters.works[0];
-  if (first.live && first.new_tokens && warp_index() == WARPS - 1) advance_live_shards(parameters);
+  if (first.entry_owner & ADVANCING && first.new_tokens && warp_index() == WARPS - 1) advance_entries(parameters);
 }

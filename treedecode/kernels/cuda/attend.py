@@ -12,13 +12,13 @@ from .compiler import SOURCES
 from .launch import Kernel, current_gpu
 from .variants import MOST_UNIT_FLOATS, Grid, Hooks, Variant, choose_variant, defines
 
-HEAD, WORK, SIGHT = map(struct.Struct, (abi.STEP + abi.TARGETS, abi.WORK, abi.SIGHT))
+HEAD, WORK, MASKING = map(struct.Struct, (abi.STEP + abi.TARGETS, abi.WORK, abi.MASKING))
 STORE = struct.Struct(abi.STEP + abi.WORK)
 STORE_WARPS = 8
 
 
 class Scratch:
-    """Where thread blocks leave partial states for each other."""
+    """Holds the partial states and the counters through which thread blocks merge their results."""
 
     def __init__(self, blocks: int) -> None:
         self._partials = cupy.cuda.Memory(2 * blocks * MOST_UNIT_FLOATS * 4)
@@ -30,7 +30,7 @@ class Scratch:
 
 class Attention:
     def __init__(self, portable: bool) -> None:
-        self.gpu, self._portable = current_gpu(), portable
+        self.gpu, self.portable = current_gpu(), portable
         self.start_early = True
         # Graphs have their own, so that a replay and an eager call on another stream cannot disturb each other.
         self._scratch = [Scratch(self.gpu.multiprocessors) for _ in ("eager", "captured")]
@@ -41,19 +41,19 @@ class Attention:
     def _make_plan(
         self, layout: Layout, hooks: Hooks, head_rows: tuple[int, ...], stripes: int
     ) -> tuple[Kernel, Grid, int, int]:
-        """The kernel, its grid and threads, and where in its parameters the sights begin."""
-        variant, grid = choose_variant(layout, self.gpu, head_rows, self._portable, hooks, stripes)
-        key, sights_offset = (layout, hooks, variant), HEAD.size + variant.max_batch * WORK.size
+        """Returns the kernel, its grid, its threads per block, and the offset of the maskings in its parameters."""
+        variant, grid = choose_variant(layout, self.gpu, head_rows, self.portable, hooks, stripes)
+        key, maskings_offset = (layout, hooks, variant), HEAD.size + variant.max_batch * WORK.size
         if key not in self._attend_kernels:
             self._attend_kernels[key] = Kernel(
                 self.gpu,
                 SOURCES / "attend.cu",
                 "attend",
                 defines(layout, hooks, **variant._asdict()),
-                sights_offset + variant.max_batch * SIGHT.size,
+                maskings_offset + variant.max_batch * MASKING.size,
                 variant.shared_bytes(layout, self.gpu),
             )
-        return self._attend_kernels[key], grid, 32 * variant.warps, sights_offset
+        return self._attend_kernels[key], grid, 32 * variant.warps, maskings_offset
 
     def attend(
         self,
@@ -63,7 +63,7 @@ class Attention:
         hooks: Hooks,
         step: tuple[Any, ...],
         works: list[tuple[int, ...]],
-        sights: list[tuple[int, ...]],
+        maskings: list[tuple[int, ...]],
         group: int,
         head_rows: tuple[int, ...],
         output: tuple[int, ...],
@@ -71,15 +71,15 @@ class Attention:
         stripes: int = 0,
     ) -> None:
         """Writes state rows to the address `states` or, if that is 0, finished rows to `output`."""
-        kernel, grid, threads, sights_offset = self._plan(layout, hooks, head_rows, stripes)
+        kernel, grid, threads, maskings_offset = self._plan(layout, hooks, head_rows, stripes)
         HEAD.pack_into(kernel.parameters, 0, *step, *output, states, *self._scratch[captured].fields, group, 1 / group)
         offset = HEAD.size
         for work in works:
             WORK.pack_into(kernel.parameters, offset, *work)
             offset += WORK.size
-        for sight in sights:
-            SIGHT.pack_into(kernel.parameters, sights_offset, *sight)
-            sights_offset += SIGHT.size
+        for masking in maskings:
+            MASKING.pack_into(kernel.parameters, maskings_offset, *masking)
+            maskings_offset += MASKING.size
         kernel.launch(stream, grid, threads, self.start_early)
 
     def store(self, stream: int, layout: Layout, step: tuple[Any, ...], work: tuple[int, ...], tokens: int) -> None:
@@ -92,5 +92,4 @@ class Attention:
         kernel.launch(stream, (divide_up(2 * tokens * layout.kv_heads, STORE_WARPS), 1, 1), 32 * STORE_WARPS)
 
     def close(self) -> None:
-        """Left to the garbage collector, freeing GPU memory could fall into a caller's capture, and spoil it."""
         self._scratch.clear()

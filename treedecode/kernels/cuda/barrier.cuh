@@ -14,7 +14,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Until its use of that parity is complete. Each try blocks for a while, so the bound is seconds at the least.
+  // Waits for the phase of this parity to complete. Each try blocks for a while, so it traps only after seconds.
   DEVICE void wait(unsigned parity) {
     asm volatile(
         "{ .reg .pred done; .reg .u32 tries; mov.u32 tries, 0;\n"
@@ -24,5 +24,5 @@ struct Barrier {
   }
 };
 
-// Between ordinary accesses to shared memory and those of the copy engine or of wgmma.
+// Orders ordinary accesses to shared memory against those of the copy engine (TMA) and of wgmma.
 DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -2,7 +2,7 @@
 // Those dims are the stored ones: multiples of 16, padded with zeros. layout.py describes the same layout.
 #pragma once
 #include "device.cuh"
-#include "sight.h"
+#include "masking.h"
 
 constexpr int ITEM_BYTES = DTYPE == FLOAT32 ? 4 : DTYPE == FLOAT16 || DTYPE == BFLOAT16 ? 2 : 1;
 constexpr bool QUANTIZED = ITEM_BYTES == 1;
@@ -13,9 +13,9 @@ constexpr int SCALES_OFFSET = VALUES_OFFSET + TILE_TOKENS * VALUE_STRIDE;  // pe
 constexpr int TILE_BYTES = SCALES_OFFSET + (QUANTIZED ? TILE_TOKENS * 8 : 0);
 constexpr int BLOCK_TILES = BLOCK_BYTES / TILE_BYTES;
 constexpr int STATE_WIDTH = VALUE_DIM + STATE_TRAILER;
-constexpr int CHUNK_DIMS = 16 / ITEM_BYTES;  // in the widest load
-constexpr bool WIDE = KEY_DIM > 256;          // a whole tile does not fit a warp's registers
-constexpr bool HALF_QUERIES = DTYPE != BFLOAT16;  // on tensor cores; 8-bit codes are exact in float16
+constexpr int CHUNK_DIMS = 16 / ITEM_BYTES;  // The widest load covers this many dims.
+constexpr bool WIDE = KEY_DIM > 256;          // A whole tile does not fit a warp's registers.
+constexpr bool HALF_QUERIES = DTYPE != BFLOAT16;  // Tensor cores get float16, in which 8-bit codes are exact.
 static_assert(KEY_DIM % 16 == 0 && VALUE_DIM % 16 == 0 && BLOCK_TILES > 0);
 
 // `tile` counts a head's tiles within the shard.
@@ -28,12 +28,12 @@ DEVICE int slot_position(const int* positions, unsigned slot) {
   return __ldg(positions + slot / PAGE_TOKENS) + slot % PAGE_TOKENS;
 }
 
-// No new token lies at or beyond this slot. Which of those before it are new is told by their positions.
+// Returns a bound on the slots in use after the store. Their positions tell which of them hold new tokens.
 DEVICE int slots_after_store(const Shard& shard, int new_tokens) {
   return min(shard.local_tokens + new_tokens, shard.pages * PAGE_TOKENS);
 }
 
-// Item `i` of a row's words, but for its scale.
+// Returns element `i` of a row's packed words, without applying the row's scale.
 DEVICE float item_of(const unsigned* words, int i) {
   unsigned bits = words[i * ITEM_BYTES / 4] >> i * ITEM_BYTES % 4 * 8;
   if (DTYPE == FLOAT32) return float_from(bits);
@@ -47,13 +47,13 @@ DEVICE int query_exponent(unsigned largest_magnitude) {
   return HALF_QUERIES ? clamp((int)(largest_magnitude >> 23) - 137, -60, 120) : 0;
 }
 
-// On the way to float16, an inexact float keeps its last bit set, which makes two roundings equal one.
+// Rounds to odd, so that a further rounding to float16 gives the same result as a single one.
 DEVICE float narrow(double wide) {
   float toward_zero = __double2float_rz(wide);
   return DTYPE == FLOAT16 ? float_from(bits_of(toward_zero) | (toward_zero != wide)) : (float)wide;
 }
 
-// x[i] becomes entry `dim(i)` of a row of a caller's array, or 0 from `dims` on.
+// Loads element `dim(i)` of a caller's row into x[i], or 0 if that index is `dims` or more.
 template <int COUNT, class Dim>
 DEVICE void load_numbers(const Array& array, const char* row, int dims, Dim dim, float (&x)[COUNT]) {
   auto load_all = [&](auto load) {
@@ -85,7 +85,7 @@ struct WarpRow {
     return warp_max(largest);
   }
 
-  // Rounds a query to the 16 bits that the tensor cores get of it.
+  // Rounds a query to the 16 bits that the tensor cores use.
   DEVICE void round_as_operand() {
     int exponent = query_exponent(largest_magnitude());
     UNROLL for (float& number : x) {

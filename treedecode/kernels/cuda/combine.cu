@@ -1,16 +1,16 @@
-// The node level of the tree on the GPU, and a plain merge: of a prefill's splits, or of what came through the host.
+// One kernel merges states among peer GPUs. The other merges a prefill's splits, or states that came through the host.
 // Both kernels give a thread four dims of a row.
 #include "state.cuh"
 
 struct Parameters {
-  Output output;  // used when `merged` is null
+  Output output;  // It is used when `merged` is null.
   const float* states;
   float* merged;
-  int rows, width, parts, unused;  // `states` holds `parts` times the rows
+  int rows, width, parts, next_starts_early;  // `states` holds `parts` times `rows` rows.
   Peers peers;
 };
 
-constexpr int SLICED_FLOATS = 32 << 10;  // from this size on, each rank merges only a slice
+constexpr int SLICED_FLOATS = 32 << 10;  // From this size on, each rank merges only a slice.
 
 template <class Visit>
 DEVICE void for_each_item(int first_row, int stop_row, int quads, Visit visit) {
@@ -48,12 +48,6 @@ class Exchange {
     return (uint4*)(peers.mailboxes[receiver] + ((step % 2 * peers.size + sender) * peers.slot_floats + offset) * 8);
   }
 
-  static DEVICE long long now() {
-    long long nanoseconds;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-    return nanoseconds;
-  }
-
  public:
   DEVICE Exchange(const Peers& peers, unsigned step) : peers(peers), step(step) {}
 
@@ -64,7 +58,7 @@ class Exchange {
                    "r"(bits[2 * i]), "r"(bits[2 * i + 1]), "r"(step));
   }
 
-  // Returns whether all four floats have come.
+  // Returns whether all four floats have arrived.
   DEVICE bool try_receive(int sender, int offset, float4& x) const {
     uint4 got[2];
     UNROLL for (int i = 0; i < 2; i++)
@@ -73,6 +67,13 @@ class Exchange {
                    : "l"(words(peers.rank, sender, offset) + i));
     x = {float_from(got[0].x), float_from(got[0].z), float_from(got[1].x), float_from(got[1].z)};
     return (got[0].y == step) & (got[0].w == step) & (got[1].y == step) & (got[1].w == step);
+  }
+
+  // Names the first of these senders whose floats have not come.
+  DEVICE unsigned blame(int first, int stop, int offset) const {
+    float4 unused;
+    while (first + 1 < stop && try_receive(first, offset, unused)) first++;
+    return BLAME(COMBINE_TIMED_OUT, peers.engine_ranks[first]);
   }
 
   // Repeats `attempt` until it succeeds, the time is up or the node has failed. Returns a COMBINE_ status.
@@ -84,8 +85,8 @@ class Exchange {
       // The last attempt comes after this read: a rank that sends and then leaves has not failed.
       unsigned failure = *(const volatile unsigned*)peers.failure;
       if (!failure) failure = *(volatile unsigned*)peers.outcome;
-      if (!start) start = now();
-      if (!failure && now() - start > peers.timeout_nanoseconds) failure = COMBINE_TIMED_OUT;
+      if (!start) start = nanoseconds();
+      if (!failure && nanoseconds() - start > peers.timeout_nanoseconds) failure = COMBINE_TIMED_OUT;
       if (failure) return attempt() ? COMBINE_OK : failure;
     }
     return COMBINE_OK;
@@ -107,7 +108,7 @@ DEVICE unsigned gather(const Exchange& exchange, int first, int stop, int offset
       }
       return complete;
     });
-    if (status) return status;
+    if (status) return status == COMBINE_TIMED_OUT ? exchange.blame(first, stop, offset + dims) : status;
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
       if (bits_of(trailers[i].z) != signature) return COMBINE_MISMATCH;
       if (first + i < stop) state = merge(state, {trailers[i].x, trailers[i].y, numerators[i]});
@@ -116,19 +117,20 @@ DEVICE unsigned gather(const Exchange& exchange, int first, int stop, int offset
   return COMBINE_OK;
 }
 
-// This kernel never lets the next one start early: on a shared GPU, that one could fill the SMs that a peer needs.
-extern "C" __global__ void __launch_bounds__(256) combine_peers(const __grid_constant__ Parameters parameters) {
+// On a shared GPU the next kernel must not start early, because it could fill the SMs that a peer needs.
+extern "C" __global__ void __launch_bounds__(256) merge_peers(const __grid_constant__ Parameters parameters) {
   __shared__ unsigned step;
   const Peers& peers = parameters.peers;
   int width = parameters.width, dims = width - STATE_TRAILER;
+  if (parameters.next_starts_early) let_next_kernel_start();
   wait_for_previous_kernel();
   if (threadIdx.x == 0) step = __ldcg(peers.counters) + 1;
   unsigned signature = bits_of(__ldcg(parameters.states + dims + STATE_SIGNATURE));
   __syncthreads();
 
   Exchange exchange(peers, step);
-  // A small state goes to every rank, for one hop. Of a large one each rank gets its slice, and sends that on merged:
-  // two hops, but traffic that does not grow with the ranks. Those two use different rows of a sender's slot.
+  // Small states are sent to every rank, in one hop. Large ones use a reduce-scatter and an all-gather: two hops, but
+  // the traffic does not grow with the ranks. The two hops use different rows of a sender's slot.
   bool sliced = parameters.rows * width >= SLICED_FLOATS;
   auto slice_start = [&](int rank) { return parameters.rows * rank / peers.size; };
   auto owner = [&](int row) { return ((row + 1) * peers.size - 1) / parameters.rows; };

@@ -25,10 +25,10 @@ def _headers() -> dict[bytes, bytes]:
 
 
 def compile_source(source: Path, arch: int, defines: dict[str, int]) -> bytes:
-    """A cubin for `sm_<arch>`."""
+    """Returns a cubin for `sm_<arch>`, from the disk cache if it is there."""
     text, headers = source.read_text(), _headers()
     options = [
-        f"-arch=sm_{arch}{'a' if arch == 90 else ''}",  # with wgmma, which later GPUs lack
+        f"-arch=sm_{arch}{'a' if arch == 90 else ''}",  # Only sm_90a has wgmma.
         "-std=c++17",
         "-default-device",
         "-lineinfo",
@@ -43,17 +43,17 @@ def compile_source(source: Path, arch: int, defines: dict[str, int]) -> bytes:
     program = nvrtc.createProgram(text, source.name, list(headers.values()), list(headers))
     try:
         nvrtc.compileProgram(program, options)
-        cubin = nvrtc.getCUBIN(program) + b"\0"  # CuPy drops the last byte, as if it ended a string
+        cubin = nvrtc.getCUBIN(program) + b"\0"  # CuPy drops the last byte, as if it ended a string.
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"cannot compile {source.name} with {options}:\n{nvrtc.getProgramLog(program)}") from error
     finally:
         nvrtc.destroyProgram(program)
-    _keep(path, cubin)
+    _write_to_cache(path, cubin)
     return cubin
 
 
-def _keep(path: Path, cubin: bytes) -> None:
-    """Ranks race to write the same file, so it appears by a rename."""
+def _write_to_cache(path: Path, cubin: bytes) -> None:
+    """Writes the file by an atomic rename, because several ranks may write it at once."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:

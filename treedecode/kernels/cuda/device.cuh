@@ -16,8 +16,14 @@ __host__ __device__ constexpr int power_of_two_above(int x) { return x <= 1 ? 1 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 DEVICE float power_of_two(int exponent) { return float_from((127 + exponent) << 23); }
 
+DEVICE long long nanoseconds() {
+  long long time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 DEVICE int lane_index() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that a warp's lanes agree, so branches on this need no care for divergence.
+// The shuffle tells the compiler that the result is warp-uniform, so branches on it need no divergence handling.
 DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 
 template <class T>
@@ -62,7 +68,7 @@ DEVICE void store_number(char* data, long long index, float x, int dtype) {
   else ((double*)data)[index] = x;
 }
 
-// Asks L2 for BYTES bytes in one request, from Hopper on.
+// Prefetches BYTES bytes into L2 with one request, on Hopper and later.
 template <int BYTES>
 DEVICE void prefetch(const char* address) {
 #if __CUDA_ARCH__ >= 900
@@ -82,8 +88,8 @@ DEVICE void let_next_kernel_start() {
   if constexpr (STARTS_EARLY) asm volatile("griddepcontrol.launch_dependents;");
 }
 
-// Counts an arrival, and tells the last of `expected` so; the counter is then zero again. Whatever the caller's
-// block wrote before its last barrier is visible to that last one.
+// Counts an arrival, and returns true for the last of `expected`, which also resets the counter. Whatever the caller's
+// block wrote before its last barrier is visible to that last arrival.
 DEVICE bool arrive_last(unsigned* counter, unsigned expected) {
   unsigned before;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"

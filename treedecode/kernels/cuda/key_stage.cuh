@@ -4,7 +4,7 @@
 
 constexpr int WARPS = BLOCK_ROWS / 16, TILE_THREADS = 32 * WARPS / (KEYS_PER_STEP / TILE_TOKENS);
 
-// Sixteen bytes of a row, or zeros for a stale one. Keys' codes stay exact, and their scale is applied to the scores.
+// Stages 16 bytes of a row, or zeros if it is stale. Quantized keys stay exact; their scale is applied to the scores.
 template <bool IS_VALUE>
 DEVICE void stage_chunk(unsigned short* target, const char* source, const float* scale, bool stale) {
   if constexpr (QUANTIZED) {
@@ -61,7 +61,7 @@ DEVICE void await_fetches() {
 }
 
 struct KeyStage {
-  alignas(16) unsigned short rows[KEYS_PER_STEP][KEY_DIM + 8];  // the spare dims put rows into different banks
+  alignas(16) unsigned short rows[KEYS_PER_STEP][KEY_DIM + 8];  // The padding avoids bank conflicts.
   float scales[KEYS_PER_STEP];
 
   DEVICE void fetch(const TileShare& share) {

@@ -39,7 +39,7 @@ def check(status: int) -> None:
 
 
 def call_on_host(stream: int, function: int, argument: int) -> None:
-    """Queues a C function behind the stream's work. A graph can hold it."""
+    """Queues a C function behind the stream's work. The call can be captured in a CUDA graph."""
     check(driver().cuLaunchHostFunc(stream, function, argument))
 
 
@@ -56,7 +56,7 @@ def beside_capture() -> Iterator[None]:
 
 @functools.cache
 def _module(device: int, cubin: bytes) -> cupy.cuda.Module:
-    """Never unloaded: that would spoil any capture that it fell into."""
+    """Loads a module once per device. It is never unloaded, since that would invalidate a capture in progress."""
     module = cupy.cuda.Module()
     module.load(cubin)
     return module

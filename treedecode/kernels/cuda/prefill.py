@@ -14,9 +14,9 @@ from .variants import Gpu, Hooks, defines
 
 BLOCK_ROWS = 128
 WGMMA_STAGES = 3
-BLOCK_COST_PAGES = 8  # starting and ending a thread block takes as long as this many pages
+BLOCK_COST_PAGES = 8  # Starting and ending a thread block takes as long as this many pages.
 TENSOR_MAP_BYTES = 128
-PARAMETERS = struct.Struct(f"{TENSOR_MAP_BYTES}s" + abi.STEP + abi.WORK + abi.SIGHT + abi.OUTPUT + "Q2i32x")
+PARAMETERS = struct.Struct(f"{TENSOR_MAP_BYTES}s" + abi.STEP + abi.WORK + abi.MASKING + abi.OUTPUT + "Q2i24x")
 
 
 class PrefillVariant(NamedTuple):
@@ -45,13 +45,13 @@ def choose_weights(layout: Layout) -> PrefillVariant:
 
 
 def choose_weight_splits(gpu: Gpu, head_rows: int, kv_heads: int, pages: int) -> int:
-    """Nothing is merged, so thread blocks can be many and short."""
+    """Returns the number of key splits for the weights kernel. Nothing is merged, so there can be many short ones."""
     blocks = divide_up(head_rows, BLOCK_ROWS) * kv_heads
     return max(min(divide_up(8 * gpu.multiprocessors, blocks), pages // 4), 1)
 
 
 def choose_splits(gpu: Gpu, head_rows: int, kv_heads: int, pages: int, most: int) -> int:
-    """Into how many parts to cut the keys, so that the last wave of thread blocks leaves few SMs idle."""
+    """Returns the number of key splits, chosen so that the last wave of thread blocks leaves few SMs idle."""
     blocks = divide_up(head_rows, BLOCK_ROWS) * kv_heads
 
     def duration(splits: int) -> float:
@@ -65,7 +65,7 @@ class PrefillKernel:
     def __init__(
         self, gpu: Gpu, variant: PrefillVariant, layout: Layout, hooks: Hooks, pool_address: int, pool_bytes: int
     ) -> None:
-        all_defines = defines(layout, hooks._replace(sinks=False), **variant.shape)  # sinks are looked for at run time
+        all_defines = defines(layout, hooks._replace(sinks=False), **variant.shape)  # Sinks are a run-time branch.
         self._kernel = Kernel(
             gpu, SOURCES / variant.source, variant.function, all_defines, PARAMETERS.size, variant.shared_bytes
         )
@@ -82,14 +82,14 @@ class PrefillKernel:
         output: tuple[int, ...],
         states: int,
     ) -> None:
-        """`fields` are a `Step`, a `Work` and a `Sight` of abi.h. Writes each split's state rows to the address
+        """`fields` are a `Step`, a `Work` and a `Masking` of abi.h. Writes each split's state rows to the address
         `states` or, if that is 0, the only split's finished rows to `output`."""
         PARAMETERS.pack_into(self._kernel.parameters, 0, self._tensor_map, *fields, *output, states, group, 0)
         self._kernel.launch(stream, (divide_up(tokens * group, BLOCK_ROWS), splits, self._kv_heads), self._threads)
 
 
 def _tensor_map(layout: Layout, pool_address: int, pool_bytes: int) -> bytes:
-    """Tells the copy engine how to bring 64 dims of a page's keys or values. Sizes go from the innermost axis out."""
+    """Returns the TMA descriptor for copying 64 dims of a page's keys or values. Sizes list the inner axis first."""
     uint16, swizzle_128, promote_to_128 = 1, 3, 2
     sizes = (ctypes.c_uint64 * 3)(layout.stored_dims[0], 2 * abi.TILE_TOKENS, pool_bytes // layout.tile_bytes)
     strides = (ctypes.c_uint64 * 2)(layout.value_stride, layout.tile_bytes)

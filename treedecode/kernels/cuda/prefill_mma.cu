@@ -18,7 +18,7 @@ struct Stage {
   }
 };
 
-extern __shared__ Stage stages[];  // two
+extern __shared__ Stage stages[];  // There are two, for double buffering.
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) prefill(const __grid_constant__ Parameters parameters) {
   KeyWalk<KEYS_PER_STEP> walk(parameters);

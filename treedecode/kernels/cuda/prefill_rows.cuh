@@ -1,4 +1,4 @@
-// What the kernels for many query rows share: a thread block's rows, the keys that it must visit, and their scores.
+// Code that the prefill kernels share: a thread block's query rows, the keys that it must visit, and their scores.
 //
 // The grid is (row tile, split, KV head). A warp has 16 rows on the M side of the tensor cores, and a thread two.
 #pragma once
@@ -10,22 +10,22 @@ constexpr int BLOCK_ROWS = 128;
 struct Parameters {
   alignas(64) char tensor_map[128];
   Step step;
-  Work work;  // its new tokens have been stored
-  Sight sight;
-  Output output;  // used when `states` is null
+  Work work;  // Its new tokens have already been stored.
+  Masking masking;
+  Output output;  // It is used when `states` is null.
   float* states;  // [split][row]
   int group, unused;
 };
 
 DEVICE Scene scene_of(const Parameters& parameters) {
-  return {&parameters.step, &parameters.work, &parameters.sight, parameters.work.shard.length};
+  return {&parameters.step, &parameters.work, &parameters.masking, parameters.work.shard.length};
 }
 
 // The last rows see the most keys, so they go first.
 DEVICE int first_block_row() { return (gridDim.x - 1 - blockIdx.x) * BLOCK_ROWS; }
 DEVICE int head_rows(const Parameters& parameters) { return parameters.work.query_tokens * parameters.group; }
 
-// Yields the stretches of KEYS local tokens that the block's rows see any of. A warp looks at 32 at once.
+// Yields each stretch of KEYS local tokens that is not fully masked for the block's rows. A warp tests 32 at once.
 template <int KEYS>
 class KeyWalk {
   static constexpr int PER_PAGE = PAGE_TOKENS / KEYS;
@@ -70,7 +70,7 @@ class KeyWalk {
 
 // A thread's two rows, and its share of their queries as operands.
 class ThreadQueries {
-  static constexpr bool RESHAPES = SOFTCAP || ALIBI || MASK || QUANTIZED;  // else `to_exponent` does all the scaling
+  static constexpr bool RESHAPES = SOFTCAP || ALIBI || MASK || QUANTIZED;  // Otherwise `to_exponent` does all scaling.
   float scale[2];
 
   DEVICE void load_query(int r) {
@@ -117,7 +117,7 @@ class ThreadQueries {
   Row rows[2];
   unsigned queries[KEY_DIM / 16][4];
 
-  // Rows beyond the last stand for that one.
+  // Padding rows repeat the last real row.
   DEVICE ThreadQueries(const Parameters& parameters, int warp)
       : parameters(parameters), first_row(first_block_row() + 16 * warp + lane_index() / 4) {
     UNROLL for (int r = 0; r < 2; r++) {
@@ -132,7 +132,9 @@ class ThreadQueries {
   }
 
   DEVICE bool has_row(int r) const { return first_row + 8 * r < head_rows(parameters); }
-  DEVICE long long result_row(const Row& row) const { return (long long)row.token * parameters.step.q_heads + row.head; }
+  DEVICE long long result_row(const Row& row) const {
+    return (long long)row.token * parameters.step.q_heads + row.head;
+  }
 
   // Turns dot products into scores, in place. `positions` are those of the keys' one or two pages.
   template <int FRAGMENTS>
@@ -142,6 +144,6 @@ class ThreadQueries {
     else if (RESHAPES) shape<true>(scores, positions, key_scales);
   }
 
-  // The factor that makes such a score an exponent of two.
+  // Returns the factor that converts such a score to a base-2 exponent.
   DEVICE float to_exponent(int r) const { return RESHAPES ? 1 : scale[r] * LOG2_E; }
 };

@@ -1,12 +1,12 @@
-// The running softmax of both prefill kernels, on fragments of scores.
+// The online softmax of both prefill kernels, on fragments of scores.
 #pragma once
 #include "prefill_rows.cuh"
 #include "recompute.cuh"
 
 constexpr bool HALF_WEIGHTS = DTYPE == FLOAT16;  // 8-bit values are scaled on the way in, which needs bfloat16's range
-constexpr float WEIGHT_EXPONENT = HALF_WEIGHTS ? 13 : 0;  // lifts small weights clear of float16's underflow
+constexpr float WEIGHT_EXPONENT = HALF_WEIGHTS ? 13 : 0;  // This keeps small weights from underflowing in float16.
 
-// The states of a thread's two rows. Their maximum is an exponent of two, which makes a weight one FMA and one ex2.
+// Holds the states of a thread's two rows. The maximum is kept in base 2, so a weight costs one FMA and one ex2.
 template <int KEYS>
 class ThreadRows : public ThreadQueries {
   float max[2] = {LOWEST, LOWEST}, denominator[2] = {};
@@ -101,7 +101,7 @@ class ThreadRows : public ThreadQueries {
     }
   }
 
-  // Catches the numerator up with the last `soften`, and makes its weights operands.
+  // Rescales the numerator to the maximum of the last `soften`, and packs the weights as mma operands.
   DEVICE void prepare(const float (&scores)[KEYS / 8][4], unsigned (&weights)[KEYS / 16][4]) {
     UNROLL for (auto& fragment : numerator) UNROLL for (int i = 0; i < 4; i++) fragment[i] *= decay[i / 2];
     UNROLL for (int j = 0; j < KEYS / 8; j++)
@@ -113,7 +113,7 @@ class ThreadRows : public ThreadQueries {
     UNROLL for (int r = 0; r < 2; r++) {
       float sum = denominator[r];
       UNROLL for (int distance = 1; distance < 4; distance *= 2) sum += from_lane_xor(sum, distance);
-      // What the maximum loses in its change of base goes into the sums.
+      // The rounding error from converting the maximum to base e is folded into the sums.
       float natural = sum == 0 ? LOWEST : __fmul_rn(max[r], LN_2);
       float factor = sum == 0 ? 0 : exponential(fminf(fmaf(max[r], LN_2, -natural) + max[r] * LN_2_REST, 8));
       const State state = with_sink({natural, sum * factor, {factor}}, rows[r]);

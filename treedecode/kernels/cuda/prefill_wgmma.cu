@@ -1,7 +1,7 @@
 // Prefill on Hopper, for 16-bit caches whose keys and values both have 64 or 128 dims.
 //
-// One warp has the copy engine bring two pages at a time. Two groups of four warps compute, 64 rows each. A group
-// queues one step's scores with the last step's value product, and takes the softmax while the other group's run.
+// A producer warp loads two pages at a time with TMA. Two warpgroups compute 64 rows each. A warpgroup queues one
+// step's scores with the previous step's value product, and does its softmax while the other's products run.
 #include "barrier.cuh"
 #include "prefill_softmax.cuh"
 #include "wgmma.cuh"
@@ -9,7 +9,7 @@
 constexpr int KEYS = 2 * PAGE_TOKENS, GROUP_THREADS = 128, LINE_BYTES = 128, LINES = KEY_BYTES / LINE_BYTES;
 static_assert(KEY_DIM == VALUE_DIM && KEY_BYTES % LINE_BYTES == 0 && BLOCK_TILES % PAGE_TILES == 0);
 
-// A ring of buffers for keys or for values. Turns count the steps.
+// A ring of buffers for keys or for values. `turn` is the step's number.
 struct Ring {
   Barrier filled[STAGES], emptied[STAGES];
 
@@ -19,9 +19,9 @@ struct Ring {
   DEVICE void release(int turn) { emptied[turn % STAGES].arrive(); }
 };
 
-// What a step's keys are. A step of one page has it twice, the second time as if stale.
+// Describes a step's keys. If a step has only one page, it is loaded twice, and the second copy counts as stale.
 struct alignas(16) Pages {
-  int positions[2], unmasked, fresh_tokens;  // no fresh tokens: there are no more steps
+  int positions[2], unmasked, fresh_tokens;  // `fresh_tokens` is 0 after the last step.
 };
 
 typedef char Buffer[LINES][KEYS][LINE_BYTES];
@@ -87,7 +87,7 @@ class Group {
   DEVICE Pages await_keys(int turn) {
     key_ring.await_filled(turn);
     Pages pages = pages_of[turn % STAGES];
-    // The shuffles tell the compiler that the warp agrees.
+    // The shuffles tell the compiler that the values are warp-uniform.
     pages.unmasked = __shfl_sync(ALL_LANES, pages.unmasked, 0);
     pages.fresh_tokens = __shfl_sync(ALL_LANES, pages.fresh_tokens, 0);
     return pages;
@@ -108,7 +108,7 @@ class Group {
     end_products();
   }
 
-  // A weight of zero would not silence a stale NaN. Only the last step can have any. Both groups call this.
+  // Both groups clear the stale values, since zero times a NaN is still NaN. Only the last step can have any.
   DEVICE void clear_stale_values(int turn, int fresh_tokens) {
     for (int line = 0; line < LINES; line++)
       for (int i = fresh_tokens * LINE_BYTES / 16 + threadIdx.x - GROUP_THREADS; i < KEYS * LINE_BYTES / 16;
@@ -142,12 +142,12 @@ class Group {
         key_ring.release(turn + 1);
         rows.soften(scores, pages.positions, pages.unmasked, nullptr);
         fresh_tokens = pages.fresh_tokens;
-        pages = await_keys(turn + 2);  // its loop also keeps the assembler from moving the next wait above the softmax
+        pages = await_keys(turn + 2);  // Its loop also keeps the assembler from moving the next wait above the softmax.
         await_products<0>(rows.numerator);
         value_ring.release(turn);
         rows.prepare(scores, weights);
       }
-      if (index == 0) await_tensor_cores();  // takes the other group's last pass
+      if (index == 0) await_tensor_cores();  // This consumes the other group's last signal.
       value_ring.await_filled(turn);
       if (fresh_tokens < KEYS) clear_stale_values(turn, fresh_tokens);
       queue_values(turn);

@@ -33,7 +33,7 @@ DEVICE bool masked_tiles_have_non_finite(ForEachTile for_each_tile) {
   return __any_sync(ALL_LANES, found);
 }
 
-// Attends for one row, key by key, and skips the hidden keys. Passes each four dims of the result to `emit(dim, state)`.
+// Recomputes one row key by key, skipping masked keys. Passes the result to `emit(dim, state)`, four dims at a time.
 template <bool ROUND_QUERY, class ForEachTile, class Emit>
 DEVICE void recompute_row(Scene scene, const Row& row, ForEachTile for_each_tile, Emit emit) {
   constexpr int STATES = divide_up(VALUE_DIM, 4 * 32);

@@ -14,10 +14,10 @@ struct Schedule {
     long long span;
   } entries[MAX_BATCH];
   long long stretch, next, end;
-  Segment segments[2];  // by turn: the one being done, and the next
+  Segment segments[2];  // The current segment and the next one alternate here.
   bool planned[2];
 
-  DEVICE void prefetch_first_tiles(const Parameters&) const {}  // which those are takes the whole plan
+  DEVICE void prefetch_first_tiles(const Parameters&) const {}  // The first tiles are unknown until planning ends.
 
   // The whole block calls this.
   DEVICE void start(const Parameters& parameters) {
@@ -42,7 +42,7 @@ struct Schedule {
   DEVICE const Segment& segment(const Parameters&, int turn) const { return segments[turn % 2]; }
   DEVICE bool has_segment(int turn) const { return planned[turn % 2]; }
 
-  // Ready after the next barrier.
+  // The segment is ready after the next barrier.
   DEVICE void plan_segment(const Parameters& parameters, int turn) {
     if (!is_planner()) return;
     planned[turn % 2] = next < end;

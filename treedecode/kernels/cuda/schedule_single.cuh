@@ -1,18 +1,18 @@
 // The schedule of one sequence. The grid is (split, row group, KV head), and a unit's blocks take its tiles in turn.
-// Which tiles are whose does not depend on the length, so nothing has to be worked out before the first load.
+// The assignment does not depend on the length, so nothing has to be computed before the first load.
 #pragma once
 #include "segment.cuh"
 
 constexpr int EARLY_TILES = TILE_BYTES <= 8 << 10 ? 8 : (64 << 10) / TILE_BYTES;  // per block; more gained nothing
 
 struct Schedule : OneUnit {
-  // One warp calls this, so that memory is at work while the previous kernel ends and the queries are read.
-  // A live length may still change, which can only make this miss.
+  // One warp calls this, to keep memory busy while the previous kernel ends and the queries are read.
+  // The length in a table entry may still change, which at worst wastes the prefetch.
   DEVICE void prefetch_first_tiles(const Parameters& parameters) const {
     if (WINDOW || BLOCKS) return;
     Shard early = read_shard(parameters, 0);
     int tile = blockIdx.x + lane_index() * gridDim.x;
-    if (lane_index() < EARLY_TILES && tile * TILE_TOKENS < early.local_tokens)
+    if (lane_index() < EARLY_TILES && !early.failed && tile * TILE_TOKENS < early.local_tokens)
       prefetch<TILE_BYTES>(tile_address(parameters.step, early.blocks, blockIdx.z, tile));
   }
 

@@ -1,4 +1,4 @@
-// What a schedule hands to a thread block, and the shards that CUDA graphs keep on the GPU.
+// Defines the work that a schedule gives to a thread block, and reads the table entries of a CUDA graph.
 //
 // A unit is up to ROWS query rows of one KV head of one sequence. A segment is one block's share of a unit's tiles.
 #pragma once
@@ -8,12 +8,12 @@ struct Parameters {
   Step step;
   Targets targets;
   Work works[MAX_BATCH];
-  Sight sights[MASK || DEPTHS || BLOCKS ? MAX_BATCH : 1];
+  Masking maskings[MASK || DEPTHS || BLOCKS ? MAX_BATCH : 1];
 };
 
 struct Segment {
   int sequence, head;
-  int first_row, rows;  // rows count this head's queries, by token and then by query head
+  int first_row, rows;  // Rows count this head's queries, by token and then by query head.
   int first_tile, stop_tile, tile_stride;
   int first_block, split, splits;  // the thread blocks that share this unit, and which of them this is
 };
@@ -25,28 +25,31 @@ DEVICE int head_rows(const Parameters& parameters, int sequence) {
   return parameters.works[sequence].query_tokens * parameters.targets.group;
 }
 
-// Exact for any row that a step can have.
+// Multiplying by the reciprocal is exact for any row that a step can have.
 DEVICE int token_of_row(const Parameters& parameters, int row) {
   return (row + 0.5f) * parameters.targets.inverse_group;
 }
 
-// `old_length` is the shard's, without the new tokens.
+// `old_length` is the shard's length without the new tokens.
 DEVICE Scene scene_of(const Parameters& parameters, int sequence, int old_length) {
   const Work& work = parameters.works[sequence];
-  const Sight& sight = parameters.sights[MASK || DEPTHS || BLOCKS ? sequence : 0];
-  return {&parameters.step, &work, &sight, old_length + work.new_tokens};
+  const Masking& masking = parameters.maskings[MASK || DEPTHS || BLOCKS ? sequence : 0];
+  return {&parameters.step, &work, &masking, old_length + work.new_tokens};
 }
 
-// The shard as this step finds it. `failed` also says whether this very step would overrun the reservation, or reach
-// back to dropped tokens.
+// Returns the shard as it is before this step. It also sets `failed` if this step would overrun the reservation, or
+// reach back to dropped tokens.
 DEVICE Shard read_shard(const Parameters& parameters, int sequence) {
   const Work& work = parameters.works[sequence];
   Shard shard = work.shard;
-  if (work.live) {
-    UNROLL for (int i = 0; i < sizeof(Shard) / 8; i++)
-      ((long long*)&shard)[i] = __ldcg((const long long*)work.live + i);
+  if (work.entry) {
+    TableEntry entry;
+    UNROLL for (int i = 0; i < sizeof(TableEntry) / 8; i++)
+      ((long long*)&entry)[i] = __ldcg((const long long*)work.entry + i);
+    shard = entry.shard;
+    shard.blocks += (long long)work.entry_row * entry.blocks_stride;
     int length = shard.length + work.new_tokens;
-    shard.failed |= work.new_tokens && length > shard.reserved;
+    shard.failed |= entry.owner != work.entry_owner || (work.new_tokens && length > entry.reserved);
     shard.failed |=
         WINDOW && shard.kept_from && length - work.query_tokens - parameters.step.window + 1 < shard.kept_from;
   }
@@ -57,7 +60,7 @@ struct TileRange {
   int first, stop;
 };
 
-// The tiles that rows [first_row, stop_row) of a head must visit, to read them or to store new tokens in them.
+// Returns the tiles that rows [first_row, stop_row) of a head must visit, to read them or to store new tokens.
 DEVICE TileRange tiles_for(const Parameters& parameters, int sequence, const Shard& shard, int first_row,
                            int stop_row) {
   if (shard.failed) return {};
@@ -67,12 +70,12 @@ DEVICE TileRange tiles_for(const Parameters& parameters, int sequence, const Sha
   int first = PAGE_TILES * first_page_within(scene, &reach, shard.positions, pages);
   int stop = (slots + TILE_TOKENS - 1) / TILE_TOKENS;
   if (scene.work->new_tokens) first = min(first, shard.local_tokens / TILE_TOKENS);
-  if (reach.below < -PAGE_TOKENS)  // the last rows' blocks store what these skip
+  if (reach.below < -PAGE_TOKENS)  // The blocks of the last rows store the new tokens that these rows skip.
     stop = min(stop, PAGE_TILES * pages_before(shard.positions, pages, scene.length + reach.below));
   return {min(first, stop), stop};
 }
 
-// The part of a schedule in which each block has one segment, of the row group `blockIdx.y` of the only sequence.
+// The base of the single-sequence schedules, in which each block has one segment, of the row group `blockIdx.y`.
 struct OneUnit {
   Shard only_shard;
   TileRange tiles;
@@ -91,14 +94,15 @@ struct OneUnit {
   DEVICE void plan_segment(const Parameters&, int) {}
 };
 
-// Leaves a live shard as the next replay must find it.
-DEVICE void advance_live_shard(const Work& work, const Shard& shard) {
+// Updates a table entry for the next replay.
+DEVICE void advance_entry(const Work& work, const Shard& shard) {
+  Shard& next = work.entry->shard;
   if (shard.failed) {
-    work.live->failed = 1;
+    if (__ldcg(&work.entry->owner) == work.entry_owner) next.failed = 1;
     return;
   }
   int length = shard.length + work.new_tokens, slot = shard.local_tokens;
 #pragma unroll 1
   while (slot < slots_after_store(shard, work.new_tokens) && slot_position(shard.positions, slot) < length) slot++;
-  work.live->local_tokens = slot, work.live->length = length;
+  next.local_tokens = slot, next.length = length;
 }

@@ -21,7 +21,7 @@ DEVICE State merge_with_lane_xor(const State& mine, int distance) {
   return merge(mine, {other(mine.max), other(mine.denominator), {other(n.x), other(n.y), other(n.z), other(n.w)}});
 }
 
-// All are weighed against their common maximum, which takes far fewer dependent steps than merging in pairs.
+// Rescales all states to their common maximum, which takes far fewer dependent steps than merging in pairs.
 template <int COUNT>
 DEVICE State merge_all(const State& first, const State (&rest)[COUNT]) {
   State all;
@@ -44,7 +44,7 @@ DEVICE State load_state(const float* row, int dims, int dim) {
   return {trailer.x, trailer.y, *(const float4*)(row + dim)};
 }
 
-// For rows that another thread block wrote, which L1 knows nothing of.
+// Bypasses L1, which is not coherent with the writes of other thread blocks.
 DEVICE State load_state_past_l1(const float* row, int dims, int dim) {
   float2 trailer = __ldcg((const float2*)(row + dims));
   return {trailer.x, trailer.y, __ldcg((const float4*)(row + dim))};
@@ -60,7 +60,7 @@ DEVICE void finish(const Output& output, long long row, int dim, const State& st
   float inverse = state.denominator == 0 ? 0 : __fdividef(1, state.denominator);
   UNROLL for (int i = 0; i < 4; i++) x[i] *= inverse;
   long long first = row * output.value_dim + dim;
-  // One wide store where it fits: the output may lie across PCIe, where each store is a packet.
+  // Use one wide store if possible: the output may lie across PCIe, where each store is a packet.
   bool whole = output.value_dim % 4 == 0 && dim < output.value_dim;
   if (__builtin_expect(whole && (output.dtype == BFLOAT16 || output.dtype == FLOAT16), 1)) {
     auto narrow = [&](int i) { return output.dtype == BFLOAT16 ? to_bfloat16(x[i]) : to_float16(x[i]); };

@@ -1,4 +1,4 @@
-// Appends tokens without attending: a warp per key or value row.
+// Appends tokens without attending. Each warp stores one key or value row.
 #include "cache.cuh"
 
 struct Parameters {

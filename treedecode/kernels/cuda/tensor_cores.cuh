@@ -1,4 +1,4 @@
-// What the tensor-core kernels share: the mma instruction, and bringing numbers to its 16-bit operands.
+// Code that the tensor-core kernels share: the mma instruction, and conversions to its 16-bit operands.
 // In a fragment of results, lane 4 * g + t holds columns 2t and 2t + 1 of row g (entries 0, 1) and of row g + 8 (2, 3).
 #pragma once
 #include "cache.cuh"
@@ -22,7 +22,7 @@ DEVICE unsigned round_pair(float low, float high) {
   return pair;
 }
 
-// Codes 2 * half and 2 * half + 1 of four, as two float16 numbers.
+// Converts codes 2 * half and 2 * half + 1, out of four packed ones, to two float16 numbers.
 DEVICE unsigned widen_codes(unsigned codes, int half) {
   unsigned pair;
   if constexpr (DTYPE == INT8) {

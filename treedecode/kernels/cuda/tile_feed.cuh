@@ -1,5 +1,5 @@
-// How a warp's tiles reach it. With COPY_ENGINE, Hopper brings the next one into shared memory while the warp computes:
-// memory serves one request for a whole tile better than many small ones. Else they are read where they lie.
+// Feeds tiles to a warp. With COPY_ENGINE, Hopper's TMA copies the next tile into shared memory while the warp
+// computes, since one request for a whole tile is faster than many small ones. Otherwise tiles are read in place.
 // Either way the cache is read once per step, and so should displace nothing from L2.
 #pragma once
 #include "cache.cuh"
@@ -19,10 +19,10 @@ class TileFeed {
     if (lane_index() == 0) barrier.start(1);
   }
 
-  // For a thread that has stored tokens which a copy is to read after the next barrier.
+  // A thread calls this after storing tokens, so that a copy after the next barrier sees them.
   static DEVICE void publish() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
-  // The warp must have loaded all that it needs of the last tile.
+  // The warp must have finished loading from the previous tile.
   DEVICE void request(const char* tile) {
     __syncwarp();
     if (lane_index()) return;
@@ -56,7 +56,7 @@ class TileFeed {
   DEVICE const char* take() const { return next; }
 };
 
-// Not `__ldg`: a step reads tokens that it has just stored.
+// This cannot use `__ldg`, because a step reads tokens that it has just stored.
 template <class T>
 DEVICE T load_from_tile(const char* address) { return __ldcs((const T*)address); }
 #endif

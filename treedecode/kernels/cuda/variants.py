@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from ..abi import DTYPE_CODES, MAX_DIM, PAGE_TILES, STEP_SEQUENCES, STEP_SIGHTS
+from ..abi import DTYPE_CODES, MAX_DIM, PAGE_TILES, STEP_MASKINGS, STEP_SEQUENCES
 from ..layout import Layout, divide_up
 
-SMALL_BATCH = 16  # has a kernel of its own, because a launch copies all of its parameters, used or not
-MOST_UNIT_FLOATS = 8 * 516  # of the widest variant's states
-STATIC_SHARED_BYTES = 20 << 10  # the schedule and the queries, at most
-# Per SM. Less leaves memory idle; with more, some SMs get ahead of the others and the last one ends later.
+SMALL_BATCH = 16  # Small batches get their own kernel, because a launch copies all parameters, used or not.
+MOST_UNIT_FLOATS = 8 * 516  # The states of the widest variant take this many floats.
+STATIC_SHARED_BYTES = 20 << 10  # The schedule and the queries take at most this much.
+# These are per SM. Less leaves memory idle; with more, some SMs get ahead and the last one ends later.
 SINGLE_BYTES_IN_FLIGHT, BATCH_BYTES_IN_FLIGHT = 64 << 10, 48 << 10
 Grid = tuple[int, int, int]
 
@@ -31,7 +31,7 @@ class Hooks(NamedTuple):
     blocks: bool = False
 
     @property
-    def has_sights(self) -> bool:
+    def has_maskings(self) -> bool:
         return self.mask or self.depths or self.blocks
 
 
@@ -44,16 +44,17 @@ class Variant(NamedTuple):
     rows: int
     warps: int
     max_batch: int
-    splits_at_once: int  # partial states that the last merge has in flight
+    splits_at_once: int  # The final merge loads this many partial states at once.
     striped: bool = False
+    blocks_per_sm: int = 1  # The compiler limits registers so that this many blocks fit an SM.
 
     def shared_bytes(self, layout: Layout, gpu: Gpu) -> int:
         states = 4 * self.warps * self.rows * layout.state_width
         if not self.copy_engine:
             return states
-        if self.striped:  # its blocks come in several waves, so more on an SM fill the gaps between them
+        if self.striped:  # Its blocks run in several waves, and more blocks per SM fill the gaps between them.
             return states + self.warps * layout.tile_bytes
-        # At least half of all, or a launch that starts early would put two blocks on some SMs and none on others.
+        # Take at least half, or an early launch would put two blocks on some SMs and none on others.
         return max(states + self.warps * layout.tile_bytes, gpu.shared_bytes // 2)
 
 
@@ -71,17 +72,17 @@ def uses_tensor_cores(layout: Layout, gpu: Gpu, portable: bool) -> bool:
 def choose_variant(
     layout: Layout, gpu: Gpu, head_rows: tuple[int, ...], portable: bool, hooks: Hooks = NO_HOOKS, stripes: int = 0
 ) -> tuple[Variant, Grid]:
-    """`head_rows` holds each sequence's query rows per KV head. `stripes` are this rank's, of a reproducible one."""
+    """`head_rows` has each sequence's query rows per KV head. `stripes` counts this rank's, if it is reproducible."""
     tensor_cores = uses_tensor_cores(layout, gpu, portable)
     copy_engine = tensor_cores and gpu.arch >= 90
-    rows = _rows(layout, max(head_rows), tensor_cores)
+    rows = _rows_per_unit(layout, max(head_rows), tensor_cores)
     grid = _single_grid(gpu, divide_up(head_rows[0], rows), layout.kv_heads) if len(head_rows) == 1 else None
     if stripes:
         grid = stripes, divide_up(head_rows[0], rows), layout.kv_heads
-    large_batch = STEP_SIGHTS if hooks.has_sights else STEP_SEQUENCES
+    large_batch = STEP_MASKINGS if hooks.has_maskings else STEP_SEQUENCES
     max_batch = 1 if grid else SMALL_BATCH if len(head_rows) <= SMALL_BATCH else large_batch
 
-    large_states = rows * layout.state_width > 1100  # 16 warps' would not fit Ada's shared memory
+    large_states = rows * layout.state_width > 1100  # The states of 16 warps would not fit Ada's shared memory.
     wide = layout.head_dim > MAX_DIM
     warps = 8 if wide or (tensor_cores and (large_states or _needs_many_registers(layout, rows))) else 16
     if copy_engine:
@@ -91,20 +92,22 @@ def choose_variant(
         warp_bytes = 4 * rows * layout.state_width + copy_engine * layout.tile_bytes
         warps = min(warps, (gpu.shared_bytes - STATIC_SHARED_BYTES) // warp_bytes)
     if stripes and grid:
-        return Variant(tensor_cores, copy_engine, rows, warps - warps % PAGE_TILES, 1, 1, striped=True), grid
+        warps -= warps % PAGE_TILES
+        two_fit = copy_engine and warps <= 8 and rows <= 8 and layout.stored_dims[1] <= 128
+        return Variant(tensor_cores, copy_engine, rows, warps, 1, 1, True, 2 if two_fit else 1), grid
     splits_at_once = 33 if grid and grid[0] > 16 and warps <= 8 else 16
     variant = Variant(tensor_cores, copy_engine, rows, warps, max_batch, splits_at_once)
     return variant, grid or (gpu.multiprocessors, 1, 1)
 
 
-def _rows(layout: Layout, head_rows: int, tensor_cores: bool) -> int:
+def _rows_per_unit(layout: Layout, head_rows: int, tensor_cores: bool) -> int:
     if not tensor_cores:
         return 1 if head_rows == 1 else 4
     return 4 if head_rows <= 4 else 8 if head_rows <= 8 or layout.stored_dims[1] > 128 else 16
 
 
 def _single_grid(gpu: Gpu, row_groups: int, kv_heads: int) -> Grid | None:
-    """The grid of schedule_single.cuh, or None if whole splits would leave too many SMs idle."""
+    """Returns the grid for schedule_single.cuh, or None if whole splits would leave too many SMs idle."""
     units = row_groups * kv_heads
     splits = max(gpu.multiprocessors // units, 1)
     idle = -(units * splits) % gpu.multiprocessors

@@ -78,7 +78,7 @@ class WarpAttention {
       UNROLL for (int j = 0; j < TEAM_TOKENS; j++) {
         UNROLL for (int row = 0; row < ROWS; row++)
           scores[j][row] = tile.score<false>(queries.rows[row], token(j), scores[j][row]);
-        // A weight of zero would not silence a stale NaN.
+        // Stale values are cleared, because zero times NaN is still NaN.
         if (tile.is_stale(token(j))) values[j] = {}, scales[j].y = 1;
       }
     }

@@ -13,11 +13,11 @@ constexpr int ROW_TILES = divide_up(ROWS, 8), PADDED_ROWS = 8 * ROW_TILES;
 constexpr int CHUNK_PAIRS = CHUNK_DIMS / 2;
 constexpr int KEY_CHUNKS = KEY_BYTES / 16, VALUE_CHUNKS = VALUE_BYTES / 16;
 constexpr int KEY_LOADS = divide_up(KEY_CHUNKS, 4), VALUE_LOADS = divide_up(VALUE_CHUNKS, 8);
-constexpr int WEIGHT_EXPONENT = HALF_QUERIES ? 14 : 0;  // lifts small weights clear of float16's underflow
+constexpr int WEIGHT_EXPONENT = HALF_QUERIES ? 14 : 0;  // This keeps small weights from underflowing in float16.
 
 struct Queries : QueryRows<PADDED_ROWS> {
   static constexpr int DIMS = KEY_LOADS * 4 * CHUNK_DIMS;
-  static constexpr int STRIDE = round_up(DIMS, 64) + (QUANTIZED ? 8 : 32);  // spreads a warp's reads over the banks
+  static constexpr int STRIDE = round_up(DIMS, 64) + (QUANTIZED ? 8 : 32);  // The padding avoids bank conflicts.
   alignas(16) unsigned short values[PADDED_ROWS][STRIDE];
 
   // A warp calls this.
@@ -38,12 +38,12 @@ DEVICE unsigned round_and_transpose(float low, float high) {
   return pair;
 }
 
-// Dims 2 * pair and 2 * pair + 1 of one token.
+// Returns dims 2 * pair and 2 * pair + 1 of one token.
 DEVICE unsigned dim_pair(const uint4& chunk, int pair) {
   return QUANTIZED ? widen_codes(word(chunk, pair / 2), pair % 2) : word(chunk, pair);
 }
 
-// One dim of two tokens.
+// Returns one dim of two tokens.
 DEVICE unsigned token_pair(const uint4& a, const uint4& b, int dim) {
   if (!QUANTIZED) return __byte_perm(word(a, dim / 2), word(b, dim / 2), dim % 2 ? 0x7632 : 0x5410);
   return widen_codes(__byte_perm(word(a, dim / 4), word(b, dim / 4), dim % 4 < 2 ? 0x5140 : 0x7362), dim % 2);
@@ -55,8 +55,8 @@ class WarpAttention {
   const Queries& queries;
   float numerator[ROW_TILES][VALUE_LOADS][CHUNK_PAIRS][4] = {};
   float numerator_max[ROW_TILES][2];
-  // Of this thread's own tokens. With 8-bit values a weight includes the value's scale, so that it fits float16
-  // whatever that scale is; the denominator then needs a maximum of its own.
+  // These cover only this thread's tokens. With 8-bit values a weight includes the value's scale, so that it fits
+  // float16 whatever that scale is; the denominator then needs a maximum of its own.
   float denominator[ROW_TILES][2] = {}, denominator_max[ROW_TILES][2];
 
   DEVICE int row(int row_tile, int entry) const { return 8 * row_tile + 2 * t + entry % 2; }
@@ -81,7 +81,7 @@ class WarpAttention {
     }
   }
 
-  // A weight of zero would not silence a stale NaN.
+  // Stale values are cleared, because zero times NaN is still NaN.
   DEVICE void clear_stale(const KeyTile& tile, uint4 (&values)[4]) const {
     UNROLL for (int i = 0; i < 4; i++)
       if (tile.is_stale(value_token(i))) values[i] = {};
@@ -153,7 +153,7 @@ class WarpAttention {
     UNROLL for (int i = 0; i < 2 * ROW_TILES; i++) numerator_max[i / 2][i % 2] = denominator_max[i / 2][i % 2] = LOWEST;
   }
 
-  // `after_loads` runs once the tile is no longer needed where it lies.
+  // `after_loads` runs once the tile has been loaded, when its buffer may be reused.
   template <class Hook>
   DEVICE void attend(const KeyTile& tile, Hook after_loads) {
     uint4 keys[KEY_LOADS][2], values[VALUE_LOADS][4];

@@ -7,14 +7,14 @@ constexpr int ROWS = 4;
 struct Parameters {
   Step step;
   Work work;
-  Sight sight;
+  Masking masking;
   Weights target;
   int first_page, unused;
 };
 
 __shared__ float queries[ROWS][round_up(KEY_DIM, 32)];
 
-// The log-sum-exp must be that of these very scores, so the queries are rounded as its kernel rounded them.
+// The log-sum-exp must match these exact scores, so the queries are rounded as the attention kernel rounded them.
 DEVICE void load_query(const Parameters& parameters, const Row& row, float* target) {
   WarpRow<KEY_DIM> query(parameters.work.q, row.token, row.head, parameters.step.head_dim);
   if (TENSOR_CORES) query.round_as_operand();
@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(PAGE_TOKENS) weights(const __grid_c
   const Step& step = parameters.step;
   const Shard& shard = parameters.work.shard;
   const Weights& target = parameters.target;
-  const Scene scene{&step, &parameters.work, &parameters.sight, shard.length};
+  const Scene scene{&step, &parameters.work, &parameters.masking, shard.length};
   const int group = step.q_heads / step.kv_heads, count = parameters.work.query_tokens * group - blockIdx.y * ROWS;
   auto row_at = [&](int i) {
     int index = blockIdx.y * ROWS + min(i, count - 1);

@@ -6,10 +6,10 @@
 struct Memory {
   KeyStage stages[2];
   alignas(8) float weights[WARPS][16][KEYS_PER_STEP + 8];
-  long long row_starts[WARPS][16];  // -1 beyond the last row
+  long long row_starts[WARPS][16];  // It is -1 beyond the last row.
 };
 
-extern __shared__ Memory memory[];  // one
+extern __shared__ Memory memory[];  // The array has a single element.
 
 DEVICE void write_weights(const Output& output, int warp, int first_column) {
   constexpr int PAIRS = KEYS_PER_STEP / 2;

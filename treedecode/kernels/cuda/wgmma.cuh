@@ -56,7 +56,7 @@ DEVICE void begin_products(float (&d)[COUNT][4]) {
 
 DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for all but the last STILL_RUNNING groups of products, and so for `d`.
+// Waits until at most STILL_RUNNING groups of products are pending, after which `d` is ready.
 template <int STILL_RUNNING, int COUNT>
 DEVICE void await_products(float (&d)[COUNT][4]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");

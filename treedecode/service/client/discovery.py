@@ -1,6 +1,7 @@
 """Finds a service by its endpoint file or address, to connect to it, stop it, or learn that it has ended."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import socket
@@ -17,8 +18,8 @@ STALE_SECONDS = 60
 PROBE_SECONDS = 2
 
 
-def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, timeout: float) -> Channel:
-    timeout = checks.seconds("timeout", timeout)
+def find_service(endpoint: str | os.PathLike[str] | None, token: str | None) -> Endpoint:
+    """Reads an endpoint file, or parses host:port. An address does not tell the node, which is then left empty."""
     endpoint = default_endpoint() if endpoint is None else endpoint
     if not isinstance(endpoint, str | os.PathLike):
         raise InvalidRequest(f"endpoint must be a path or 'host:port', not {checks.shown(endpoint)}")
@@ -31,23 +32,30 @@ def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, tim
             raise Unauthorized(
                 f"{endpoint} needs the token from its endpoint file: pass token= or set TREEDECODE_TOKEN"
             )
-        return Channel(address[1], checks.integer("port", int(address[2]), 1, 65535), token, timeout)
+        return Endpoint(address[1], checks.integer("port", int(address[2]), 1, 65535), "", token)
     found = Endpoint.read(Path(endpoint))
     if found.is_unreachable:
         raise Unavailable(
             f"the service of {endpoint} listens only on the loopback of another node, {found.node}: run the client "
             "there, reach it through an SSH tunnel, or start it with --host"
         )
+    return found if token is None else dataclasses.replace(found, token=token)
+
+
+def open_channel(endpoint: str | os.PathLike[str] | None, token: str | None, timeout: float) -> Channel:
+    timeout = checks.seconds("timeout", timeout)
+    found = find_service(endpoint, token)
     try:
-        return Channel(found.host, found.port, found.token if token is None else token, timeout)
+        return Channel(found.host, found.port, found.token, timeout)
     except Unavailable as error:
-        if isinstance(error.__cause__, ConnectionRefusedError):
-            raise Unavailable(f"the endpoint file {endpoint} is stale: its service has ended. Start another") from error
+        if found.node and isinstance(error.__cause__, ConnectionRefusedError):
+            path = default_endpoint() if endpoint is None else endpoint
+            raise Unavailable(f"the endpoint file {path} is stale: its service has ended. Start another") from error
         raise
 
 
 def stop_service(endpoint: str | os.PathLike[str] | None, timeout: float, checkpoint: bool = True) -> None:
-    """Returns once the service has withdrawn its endpoint file and closed its connections."""
+    """Returns once the service has removed its endpoint file and closed its connections."""
     with contextlib.closing(open_channel(endpoint, None, timeout)) as channel:
         channel.call("stop", checkpoint=checkpoint)
         with contextlib.suppress(Unavailable):

@@ -44,7 +44,7 @@ class RemoteDriver:
 
     def __init__(self, channel: Channel, before_close: Callable[[], None] | None) -> None:
         self._channel, self._before_close = channel, before_close
-        self._dtypes: dict[int, str] = {}  # It maps each sequence that this client knows to its cache's dtype.
+        self._dtypes: dict[int, str] = {}  # The cache's dtype for each sequence that this client has seen.
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """Provides the methods of `Driver` that are marked `Remote`."""

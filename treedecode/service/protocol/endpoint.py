@@ -26,13 +26,16 @@ class Endpoint:
     port: int
     node: str
     token: str = field(repr=False)
+    url: str | None = None  # These two are set if the service runs a model.
+    model: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Endpoint":
         try:
             content = json.loads(path.read_bytes())
             host, node, token = (checks.name(content[key]) for key in ("host", "node", "token"))
-            return cls(host, checks.integer("port", content["port"], 1, 65535), node, token)
+            port = checks.integer("port", content["port"], 1, 65535)
+            return cls(host, port, node, token, content.get("url"), content.get("model"))
         except OSError as error:
             raise Unavailable(
                 f"cannot read the endpoint file {path} ({error.strerror}): start the service with "
@@ -44,14 +47,17 @@ class Endpoint:
     @property
     def is_unreachable(self) -> bool:
         """Whether the service listens only on the loopback of another node."""
+        return self.is_loopback and self.node != socket.gethostname()
+
+    @property
+    def is_loopback(self) -> bool:
         try:
-            loopback = ipaddress.ip_address(self.host).is_loopback
+            return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
-            loopback = self.host == "localhost"
-        return loopback and self.node != socket.gethostname()
+            return self.host == "localhost"
 
     def publish(self, path: Path) -> None:
-        content = json.dumps(asdict(self))
+        content = json.dumps({key: value for key, value in asdict(self).items() if value is not None})
         _remove_after_exit(path, content)
         try:
             with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".treedecode-") as file:  # Its mode is 0600.

@@ -96,7 +96,7 @@ def frame_size(prefix: Any, limits: Limits) -> int:
 
 def _unpack(packed: memoryview) -> Any:
     if len(packed) > CACHED_HEADER_BYTES:
-        # Unpacking allocates what a list claims to hold, so a dry run first shows that the claims are true.
+        # msgpack allocates a list by its declared length, so a dry run first checks that the entries are there.
         dry_run = msgpack.Unpacker(max_buffer_size=len(packed))
         dry_run.feed(packed)
         dry_run.skip()

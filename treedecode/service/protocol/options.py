@@ -7,9 +7,9 @@ import numpy as np
 
 from ... import checks
 from ...api.geometry import MAX_TOKENS
+from ...api.masking import Masking
 from ...api.option_arrays import host_option
 from ...api.options import DEFAULTS, SCALARS, Options, parse_options
-from ...api.sight import Sight
 from ...api.tensors import HostTensor, Tensor
 from ...errors import InvalidRequest
 
@@ -29,8 +29,8 @@ def encode_options(options: Options, arrays: list[np.ndarray]) -> dict[str, Any]
         return array
 
     options.with_arrays(send)
-    sights = [[*map(bool, sight[:3]), sight.block_size, sight.earlier] for sight in options.sights]
-    return fields | {key: True for key in BY_HEAD if getattr(options, key)} | {"sights": sights}
+    maskings = [[*map(bool, masking[:3]), masking.block_size, masking.earlier] for masking in options.maskings]
+    return fields | {key: True for key in BY_HEAD if getattr(options, key)} | {"sights": maskings}
 
 
 def decode_options(fields: dict[str, Any], tensors: Iterator[HostTensor], sequences: int) -> Options:
@@ -44,16 +44,16 @@ def decode_options(fields: dict[str, Any], tensors: Iterator[HostTensor], sequen
             raise InvalidRequest(f"{name} needs an array of {' or '.join(ARRAY_DTYPES[name])}")
         return tensor
 
-    def sight(entry: Any) -> Sight:
+    def masking(entry: Any) -> Masking:
         if type(entry) is not list or len(entry) != 5:
             raise InvalidRequest("each entry of sights must be [mask, depths, blocks, block size, earlier]")
         mask, depths, blocks = map(take, BY_SEQUENCE, entry)
         size, earlier = checks.integer("block size", entry[3], 1, MAX_TOKENS), entry[4]
-        return Sight(mask, depths, blocks, size, checks.integer("earlier", earlier, 0, MAX_TOKENS // 2))
+        return Masking(mask, depths, blocks, size, checks.integer("earlier", earlier, 0, MAX_TOKENS // 2))
 
     options = parse_options({key: fields[key] for key in SCALARS if key in fields})
     alibi, sinks = (take(name, fields.get(name, False)) for name in BY_HEAD)
-    sights = fields.get("sights", [])
-    if type(sights) is not list or len(sights) not in (0, sequences):
+    maskings = fields.get("sights", [])
+    if type(maskings) is not list or len(maskings) not in (0, sequences):
         raise InvalidRequest("sights must be empty or have one entry per sequence")
-    return options._replace(alibi=alibi, sinks=sinks, sights=tuple(map(sight, sights)))
+    return options._replace(alibi=alibi, sinks=sinks, maskings=tuple(map(masking, maskings)))

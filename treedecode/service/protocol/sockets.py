@@ -6,7 +6,7 @@ import numpy as np
 
 from .frames import PREFIX, SMALL_BYTES, Frame, FrameCache, Limits, Part, decode, frame_size
 
-KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # A dead host shows in 2 min.
+KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}  # It gives up after 2 minutes.
 
 
 class FrameReader:
@@ -17,7 +17,7 @@ class FrameReader:
         self._inbox, self._received = memoryview(bytearray(SMALL_BYTES)), 0
         self.cache = FrameCache(self._inbox)
         self._buffer = self._inbox  # A frame that is larger than the inbox gets a buffer of its own.
-        self.unfinished_bytes = 0  # The size of the frame that has begun is known before memory is taken for it.
+        self.unfinished_bytes = 0  # The size of the partly received frame, known before its buffer is allocated.
 
     @property
     def in_mid_frame(self) -> bool:
@@ -55,7 +55,7 @@ class FrameReader:
 
 
 def send_some(connection: socket.socket, parts: list[Part]) -> bool:
-    """Sends what a non-blocking socket takes, and removes that from `parts`. Returns whether it took anything."""
+    """Sends as much as possible without blocking, and removes it from `parts`. Returns whether anything was sent."""
     sent = 0
     try:
         while parts and (sent := connection.send(parts[0])) == len(parts[0]):

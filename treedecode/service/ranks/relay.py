@@ -1,11 +1,11 @@
-"""Passes rank 0's requests on, in order: over MPI to the first rank of each node, then through shared memory."""
+"""Broadcasts rank 0's requests in order: over MPI to the first rank of each node, and then through shared memory."""
 
 import math
 
 import numpy as np
 
-from ...combine.shared_memory import COUNTER_BYTES, share
-from ...combine.topology import Topology, timed_out, wait
+from ...comm.shared_memory import COUNTER_BYTES, share
+from ...comm.topology import Topology, timed_out, wait
 from ...kernels.cpu import library
 from ...tracing import traced
 from ..protocol import frames
@@ -29,7 +29,7 @@ class Relay:
 
     @traced
     def send(self, frame: Frame) -> None:
-        """Only rank 0 calls this."""
+        """Broadcasts a request. Only rank 0 calls this."""
         self._await_readers()
         size = 0
         for part in frames.encode(frame):

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from ...combine.topology import wait
+from ...comm.topology import wait
 
-START_SECONDS = 60  # While a rank loads libraries, its thread may not get to run.
+START_SECONDS = 60  # While a rank loads libraries, its heartbeat thread may not get to run.
 HEARTBEAT, GOODBYE = b"\0", b"\1"
 
 
 class Watchdog(threading.Thread):
-    """`fail` is told which rank is silent, and ends the job. All ranks must create and close it together."""
+    """Calls `fail` with a message if the previous rank falls silent. All ranks must create and close it together."""
 
     def __init__(self, comm: MPI.Intracomm, timeout: float, fail: Callable[[str], None]) -> None:
         super().__init__(daemon=True)
@@ -39,7 +39,7 @@ class Watchdog(threading.Thread):
             if sent != GOODBYE and sending.Test():
                 sent = GOODBYE if self._closing.is_set() else HEARTBEAT
                 sending = comm.Isend(sent, after)
-            # Silence is summed from the pauses, not read from the clock, so that the whole job can be suspended.
+            # Summing the pauses instead of reading the clock avoids a false alarm after the whole job was suspended.
             if self._closing.is_set():
                 time.sleep(pause := 0.002)
             else:

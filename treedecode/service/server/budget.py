@@ -9,7 +9,7 @@ Owner = TypeVar("Owner")
 
 
 class MemoryBudget(Generic[Owner]):
-    """Grants memory first come, first served. A grant covers a whole frame, so its owner can always finish."""
+    """Grants memory first come, first served. A grant covers a whole frame, so no owner deadlocks halfway."""
 
     def __init__(self) -> None:
         self.holders: dict[Owner, int] = {}
@@ -31,6 +31,6 @@ class MemoryBudget(Generic[Owner]):
         self.holders.pop(owner, None)
         self.queue.pop(owner, None)
 
-    def is_held_up_by(self, owner: Owner) -> bool:
-        """Whether dropping this owner would help those who wait."""
+    def is_blocked_by(self, owner: Owner) -> bool:
+        """Whether this owner holds memory, or a place in the queue, while some owner is waiting."""
         return bool(self.queue) and (owner in self.holders or owner in self.queue)

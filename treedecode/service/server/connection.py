@@ -17,7 +17,7 @@ WORKING = frames.encode(Frame({"working": True}, []))
 
 
 class Connection:
-    """It never blocks: what the socket does not take waits in the outbox. `authenticate` raises for a bad hello."""
+    """Never blocks: bytes that the socket cannot take yet wait in the outbox. `authenticate` raises on a bad hello."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Connection:
         return None
 
     def reserve_memory(self, urgent: bool = False) -> None:
-        """Stops reading until the budget has room for the request that has begun. TCP then holds the client back."""
+        """Pauses reading until the budget has room for the incoming request. TCP's flow control stalls the client."""
         paused = not self._request_budget.acquire(self, self.reader.unfinished_bytes, urgent)
         if paused != self.paused:
             self.paused, self.last_active = paused, time.monotonic()

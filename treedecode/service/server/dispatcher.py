@@ -29,13 +29,14 @@ class Dispatcher:
         self, core: "Core", relay: "Relay | None", metrics: "Metrics | None", checkpoint_every: float | None
     ) -> None:
         self._core, self._relay, self._metrics = core, relay, metrics
-        self._uploaders: dict[int, Session] = {}  # It maps a sequence to the client whose upload has locked it.
+        self._uploaders: dict[int, Session] = {}  # For each locked sequence, the client whose upload locked it.
         self._steps: dict[tuple[Any, ...], Batch] = {}
-        self._waiting: list[Request] = []  # These wait for an upload, for their turn, or for memory for their reply.
+        self._waiting: list[Request] = []  # These wait for a lock, for fairness, or for memory for their reply.
         self._waiting_for_pages: list[Request] = []  # These wait until the running save releases its pages.
         self._fairness, self.reply_budget = Fairness(), MemoryBudget[Session]()
         self.transfers = Transfers(core, self.run_on_all_ranks, checkpoint_every)
         self.served_at, self.stopped = 0.0, False
+        self.extra_stats: dict[str, Any] = {"state_dir": str(core.storage.state_dir)} if core.storage.state_dir else {}
 
     @property
     def queue_depth(self) -> int:
@@ -51,7 +52,7 @@ class Dispatcher:
         for session, frame in arrived:
             try:
                 requests.append(frame.request or Request(frame, session))
-                # Other requests are not kept, because a short geometry can unpack to thousands of layers.
+                # Only steps are cached in parsed form, because a small `create` can expand to thousands of layers.
                 frame.request = requests[-1] if requests[-1].name in STEPS else None
             except Error as error:
                 session.reply(error_frame(error))
@@ -59,7 +60,7 @@ class Dispatcher:
             if self.stopped:
                 return  # A change made now would be missing from the last checkpoint.
             if (step := request.step) and not self._uploaders and step.reply_bytes <= SMALL_BYTES:
-                self._steps.setdefault(step.batch_key, []).append((request, step))  # It has passed the checks before.
+                self._steps.setdefault(step.batch_key, []).append((request, step))  # It was checked when first sent.
                 continue
             try:
                 self._schedule(request)
@@ -78,8 +79,12 @@ class Dispatcher:
     def _schedule(self, request: Request) -> None:
         session, step = request.session, None
         self._check_access(request)
+        documents = self._core.storage.documents if request.name == "open" and not session.upload else None
+        if documents and documents.can_open(request.arguments["name"]):
+            request = server_request("open_document", **request.arguments)
+            request.session = session
         if self._fairness.must_yield(session) if session.upload else self._blockers(request):
-            self.reply_budget.release(session)  # The upload that it waits for may need the room.
+            self.reply_budget.release(session)  # The upload that blocks this request may need that memory.
             self._waiting.append(request)
             return
         if request.name in STEPS:
@@ -94,7 +99,7 @@ class Dispatcher:
         elif request.traits.background:
             self.transfers.queue.append(request)
         else:
-            self._run_steps()  # They go first, because this request might lock or free their sequences.
+            self._run_steps()  # Queued steps go first, because this request might lock or free their sequences.
             session.reply(request.operation.encode_reply(self._run(request, session)))
 
     def _check_access(self, request: Request) -> None:
@@ -123,7 +128,7 @@ class Dispatcher:
             request.session.reply(error_frame(error))
 
     def _blockers(self, request: Request) -> set[Session]:
-        """The clients whose uploads have locked a sequence that the request would change."""
+        """Returns the clients whose uploads have locked a sequence that the request would change."""
         changed: list[Any] = request.sequences if request.traits.writes else []
         if request.arguments.get("replace"):
             changed = [self._core.catalog.number_of(request.arguments["name"])]
@@ -170,6 +175,8 @@ class Dispatcher:
             session.unnamed.add(result)
         elif name == "free":
             session.unnamed.discard(request.sequences[0])
+        elif name == "stats":
+            result |= self.extra_stats
         elif name == "begin":
             session.upload = Upload(request.sequences, request.arguments["layer"])
             self._uploaders.update(dict.fromkeys(request.sequences, session))
@@ -193,7 +200,7 @@ class Dispatcher:
         if metrics := self._metrics:
             metrics.begin_step([request.session.requested_at for request, _ in batch])
         works = [work for _, step in batch for work in step.works]
-        # CPU ranks that hold no tokens only update their lengths, so they are told after the clients.
+        # CPU ranks that hold no tokens only update their lengths, so the relay to them can follow the replies.
         relays_later = self._relay is not None and self._core.steps_alone(works)
         if self._relay and not relays_later:
             self._relay.send(_merge_requests(batch))
@@ -204,7 +211,7 @@ class Dispatcher:
         except Error as error:
             if len(batch) == 1 or isinstance(error, Unavailable):
                 return self._refuse(batch[0][0], error)
-            for entry in batch:  # A refused step changes nothing, so each is tried alone and only the wrong ones fail.
+            for entry in batch:  # A refused batch changes nothing, so retry its requests singly to find the bad ones.
                 self._run_batch([entry])
             return None
         if metrics:

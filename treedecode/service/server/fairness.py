@@ -4,7 +4,7 @@ import time
 
 from .session import Session
 
-IDLE_SECONDS = 0.005  # A client that is decoding is back sooner than this.
+IDLE_SECONDS = 0.005  # A client that is decoding sends its next request sooner than this.
 
 
 class Fairness:

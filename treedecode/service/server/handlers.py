@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...api.driver import Work, check_batch, check_options, fits_one_step, step_rows
-from ...api.geometry import Geometry
+from ...api.geometry import LayerShape
 from ...api.tensors import KERNEL_CODES, HostTensor
 from ...errors import InvalidRequest
 from ...kernels.abi import STEP_WEIGHTS
@@ -26,13 +26,10 @@ def execute(core: "Core", request: Request) -> Any:
     return getattr(core, request.name)(*request.arguments.values())
 
 
-def _layer_shape(core: "Core", sequences: list[int], layers: list[int]) -> Geometry:
+def _layer_shape(core: "Core", sequences: list[int], layers: list[int]) -> LayerShape:
     """Returns the heads, dims and size limits of these layers, which must all be alike."""
-    geometries = [core.handle(sequence).geometry for sequence in sequences]
-    for geometry, layer in zip(geometries, layers, strict=True):
-        geometry.check_layer(layer)
-    check_batch(sequences, geometries)
-    return geometries[0]
+    geometries = [core.catalog.handle(sequence).geometry for sequence in sequences]
+    return check_batch(sequences, geometries, layers)
 
 
 def _check_layer(core: "Core", request: Request) -> None:
@@ -73,7 +70,7 @@ def parse_step(core: "Core", request: Request) -> Step:
     if not fits_one_step(works, shape, options):
         raise InvalidRequest("the step is empty, has unequal head counts, or is too large: send it in slices")
     queries, heads = sum(work.q.shape[0] for work in works), works[0].q.shape[1]
-    # A step with arrays among its options is batched with no other.
+    # A step whose options include arrays gets a unique key, so that it is never batched with another.
     batch_key = appends, shape.layout, options, arrays[0].dtype, heads, options.has_arrays and id(request)
     reply_bytes = 4 * queries * heads * (shape.value_dim + 1)
     return Step(works, options, queries, step_rows(works), shape.step_rows, reply_bytes, batch_key)
@@ -99,9 +96,10 @@ HANDLERS: dict[str, Callable[["Core", Request], Any]] = {
     "decode": _step,
     "weights": _weights,
     "describe": lambda core, _: core.catalog.describe(),
-    # These three only begin a transfer, which `advance` then takes further.
+    # These four only begin a transfer, which `advance` then continues.
     "save": lambda core, request: core.begin_transfer(core.saving(*request.arguments.values())),
     "load": lambda core, request: core.begin_transfer(core.storage.load(*request.arguments.values())),
+    "open_document": lambda core, request: core.begin_transfer(core.storage.open_document(request.arguments["name"])),
     "checkpoint": lambda core, _: core.begin_transfer(core.checkpointing()),
     "advance": lambda core, _: core.advance_transfer(0),
 }

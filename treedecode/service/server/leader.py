@@ -1,4 +1,4 @@
-"""Rank 0's part of a service: it listens, and acts on signals and on the clock."""
+"""Rank 0's part of a service. It runs the server, handles signals, and schedules checkpoints and metrics."""
 
 import contextlib
 import ipaddress
@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 from ...errors import Error, SnapshotError
 from ...settings import ServiceSettings
 from ..protocol.endpoint import TOUCH_SECONDS, Endpoint
+from ..tenant import Tenant
+from .announcement import announce
 from .dispatcher import Dispatcher
 from .loop import Server, listen
 from .session import server_request
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 
 class Leader:
     def __init__(self, core: "Core", relay: "Relay | None", settings: ServiceSettings, owner_pid: int | None) -> None:
-        self._file, self._owner_pid = settings.endpoint_file, owner_pid
+        self._settings, self._file, self._owner_pid = settings, settings.endpoint_file, owner_pid
         listener = listen(settings.host, settings.port)
         (host, port), node = listener.getsockname()[:2], socket.gethostname()
         reachable = node if ipaddress.ip_address(host).is_unspecified else host
@@ -38,15 +40,20 @@ class Leader:
         self._server = server = Server(listener, self.endpoint.token, dispatcher)
         self._touched_at, self._metrics_updated_at = time.monotonic(), 0.0
         self._stop_wanted = False
+        self._tenant: Tenant | None = None
         self.failure: Error | None = None
         if self._metrics:
             gauge = self._metrics.add_gauge
             gauge("queue_depth", "Requests that are waiting", lambda: dispatcher.queue_depth)
             gauge("clients", "Connected clients", lambda: server.clients)
             gauge("sequences", "Sequences, named or not", lambda: len(core.catalog.records))
-            gauge(
-                "checkpoint_time_seconds", "When the last one ended", lambda: dispatcher.transfers.last_checkpoint_time
-            )
+            gauge("checkpoint_time_seconds", "Last checkpoint's end", lambda: dispatcher.transfers.last_checkpoint_time)
+
+    def take_in(self, tenant: Tenant) -> None:
+        self.endpoint = tenant.lead(self.endpoint, self._dispatcher.broadcast)
+        self._dispatcher.extra_stats |= {"url": self.endpoint.url, "model": self.endpoint.model}
+        self._tenant, self._dispatcher.transfers.on_checkpoint = tenant, tenant.on_checkpoint
+        self._server.take_in(tenant)
 
     def on_signal(self, number: int, _: object) -> None:
         if number == signal.SIGUSR1:
@@ -56,18 +63,27 @@ class Leader:
 
     def serve(self) -> None:
         log.info("serving on %s:%d; the endpoint file is %s", self.endpoint.host, self.endpoint.port, self._file)
+        if self.endpoint.url:
+            announce(self.endpoint, self._settings)
         try:
             self._update_rank_metrics()
             self._server.run(self._between_requests, self._touch_endpoint_file)
         except Exception as error:
-            self._server.close(f"the service has failed, on rank 0: {error}")
+            self._close(f"the service has failed, on rank 0: {error}")
             raise
         self.endpoint.withdraw(self._file)
         self._dispatcher.broadcast(server_request("stop"))
-        self._server.close("the service has stopped")
+        self._close("the service has stopped")
         log.info("stopped")
 
+    def _close(self, reason: str) -> None:
+        self._server.close(reason)
+        if self._tenant:
+            self._tenant.close(reason)
+
     def _between_requests(self) -> None:
+        if self._tenant and self._tenant.failure:
+            self.failure, self._stop_wanted = self._tenant.failure, True
         if self._stop_wanted or (self._owner_pid and not _is_running(self._owner_pid)):
             try:
                 self._dispatcher.stop()
@@ -75,7 +91,7 @@ class Leader:
                 self.failure, self._dispatcher.stopped = error, True
             return
         self._dispatcher.transfers.schedule_checkpoint()
-        if self._dispatcher.served_at > self._metrics_updated_at:
+        if max(self._dispatcher.served_at, self._tenant.stepped_at if self._tenant else 0) > self._metrics_updated_at:
             self._update_rank_metrics()
 
     def _update_rank_metrics(self) -> None:
@@ -95,7 +111,7 @@ def _start_metrics(core: "Core", host: str, port: int | None) -> "Metrics | None
         return None
     from .metrics import Metrics
 
-    metrics = Metrics(host, port, core.backend.tree)
+    metrics = Metrics(host, port, core.groups)
     log.info("metrics are at http://%s:%d/metrics", host, metrics.port)
     return metrics
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from ... import checks
 from ...errors import InvalidRequest, Unauthorized, Unavailable
 from ..protocol.frames import VERSION, Frame, Header
+from ..tenant import Tenant
 from .budget import MemoryBudget
 from .connection import Connection
 from .dispatcher import Dispatcher
@@ -20,7 +21,7 @@ from .session import Session
 from .transfers import POLL_SECONDS
 
 log = logging.getLogger(__name__)
-SPIN_SECONDS = 2e-3  # A decoding client is back sooner than this, and waking from sleep would slow it down.
+SPIN_SECONDS = 2e-3  # A decoding client sends again within this time, and waking from sleep would delay it.
 TICK_SECONDS = 0.1
 HELLO_SECONDS = 10
 BLOCKING_UPLOAD_SECONDS = 60
@@ -31,12 +32,12 @@ MAX_CLIENTS = 1024
 MAX_UNAUTHENTICATED = 256
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=MAX_CLIENTS)
     except OSError as error:
-        raise Unavailable(f"cannot listen on {host}:{port} ({error.strerror}): change --host or --port") from error
+        raise Unavailable(f"cannot listen on {host}:{port} ({error.strerror}): change --host or {flag}") from error
     listener.setblocking(False)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MAX_CLIENTS)), hard))
@@ -52,6 +53,11 @@ class Server:
         self._unauthenticated: dict[Connection, None] = {}  # The oldest comes first.
         self._request_budget = MemoryBudget[Connection]()
         self._reply_budget = dispatcher.reply_budget
+        self._tenant: Tenant | None = None
+
+    def take_in(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        self._poller.register(tenant.fileno(), select.EPOLLIN)
 
     @property
     def clients(self) -> int:
@@ -88,6 +94,8 @@ class Server:
                 continue
             if self._request_budget.queue:
                 self._resume_reading()
+            if self._tenant and self._tenant.step():
+                last_event = now = time.monotonic()
             spinning = now - last_event < SPIN_SECONDS
             events = self._poller.poll(0 if spinning else POLL_SECONDS if has_work else TICK_SECONDS)
             if events or has_work:
@@ -108,7 +116,7 @@ class Server:
         for descriptor, mask in events:
             connection = self._connections.get(descriptor)
             if connection is None:
-                incoming = True
+                incoming |= descriptor == self._listener.fileno()
                 continue
             if mask & (select.EPOLLERR | select.EPOLLHUP):  # The client has given up on whatever is unread.
                 self._drop(connection)
@@ -169,20 +177,19 @@ class Server:
         """Drops the clients that have fallen silent in their hello, in an upload or in the middle of a frame."""
         self._poller.modify(self._listener, select.EPOLLIN)
         blockers, now = self._dispatcher.blocking_sessions(), time.monotonic()
-        # A client is not silent if it was the server that had no time to read, during a long step.
+        # A client with unread data is not silent: the server was too busy with a long step to read it.
         ready = {descriptor for descriptor, _ in self._poller.poll(0, len(self._connections) + 1)}
         for descriptor, connection in list(self._connections.items()):
             if stalled := connection.waits_for_client:
-                connection.flush()  # The poller reports a slow reader's progress only in large steps.
+                connection.flush()  # epoll would report a slow reader's progress only once much has been read.
             silence = 0 if descriptor in ready or connection.paused else max(now - connection.last_active, 0)
-            holds_up_others = self._request_budget.is_held_up_by(connection) or self._reply_budget.is_held_up_by(
-                connection.session
-            )
+            session = connection.session
+            blocks_others = self._request_budget.is_blocked_by(connection) or self._reply_budget.is_blocked_by(session)
             if not connection.authenticated and silence and now - connection.opened > HELLO_SECONDS:
                 self._drop_with_error(connection, f"there was no hello within {HELLO_SECONDS} s")
-            elif silence > BLOCKING_UPLOAD_SECONDS and connection.session in blockers:
+            elif silence > BLOCKING_UPLOAD_SECONDS and session in blockers:
                 self._drop_with_error(connection, "its upload fell silent while others waited, and has been undone")
-            elif stalled and silence > (STALLED_BUDGET_SECONDS if holds_up_others else STALLED_FRAME_SECONDS):
+            elif stalled and silence > (STALLED_BUDGET_SECONDS if blocks_others else STALLED_FRAME_SECONDS):
                 self._drop_with_error(connection, f"it stopped in the middle of a frame for {silence:.0f} s")
 
     def _limit_frame_caches(self) -> None:

@@ -9,15 +9,15 @@ import prometheus_client as prometheus
 from ...errors import Unavailable
 
 if TYPE_CHECKING:
-    from ...combine.host import HostTree
+    from ...comm.groups import Groups
 
 PHASES = ("queue", "relay", "attend", "combine", "reply")
 BUCKETS = [factor * 10.0**power for power in range(-5, 2) for factor in (1, 2.5, 5)]
 
 
 class Metrics:
-    def __init__(self, host: str, port: int, tree: "HostTree") -> None:
-        self._registry, self._tree = prometheus.CollectorRegistry(), tree
+    def __init__(self, host: str, port: int, groups: "Groups") -> None:
+        self._registry, self._groups = prometheus.CollectorRegistry(), groups
         self._common: dict[str, Any] = {"namespace": "treedecode", "registry": self._registry}
         seconds = prometheus.Histogram("step_seconds", "A step's phases", ["phase"], buckets=BUCKETS, **self._common)
         self._phases = {phase: seconds.labels(phase) for phase in PHASES}
@@ -40,14 +40,14 @@ class Metrics:
                 gauge.labels(rank["rank"]).set(rank[key])
 
     def begin_step(self, arrivals: list[float]) -> None:
-        self._phase_start, self._combine_seconds = time.monotonic(), self._tree.seconds
+        self._phase_start, self._combine_seconds = time.monotonic(), self._groups.seconds
         for arrival in arrivals:
             self._phases["queue"].observe(self._phase_start - arrival)
 
     def end_phase(self, phase: str) -> None:
         now, combine = time.monotonic(), 0.0
         if phase == "attend":
-            combine = self._tree.seconds - self._combine_seconds
+            combine = self._groups.seconds - self._combine_seconds
             self._phases["combine"].observe(combine)
         self._phases[phase].observe(now - self._phase_start - combine)
         self._phase_start = now

@@ -55,7 +55,7 @@ class Request(Frame):
         self.arguments = self.operation.decode_request(frame)
         self.session, self.name, self.traits = session, self.operation.name, self.operation.traits
         self.sequences: list[int] = frame.header.get("sequences", [])
-        self.step: Step | None = None  # It is kept, because a decoding loop sends the same request again.
+        self.step: Step | None = None  # This caches the checks, because a decode loop repeats its requests.
 
 
 def server_request(operation: str, **arguments: Any) -> Request:

@@ -1,4 +1,4 @@
-"""Runs saves, loads and checkpoints one at a time, in short steps between which other requests are served."""
+"""Runs saves, loads and checkpoints one at a time, in the background while other requests are served."""
 
 import logging
 import math
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ...engine.core import Core
 
 log = logging.getLogger(__name__)
+LOADS = ("load", "open_document")
 POLL_SECONDS = 0.002
 BUSY_POLL_SECONDS = 1  # While rank 0 is still reading or writing, it polls only to learn of failures.
 
@@ -21,6 +22,7 @@ BUSY_POLL_SECONDS = 1  # While rank 0 is still reading or writing, it polls only
 class Transfers:
     def __init__(self, core: "Core", run_on_all_ranks: Callable[[Request], Any], period: float | None) -> None:
         self._core, self._run, self._period = core, run_on_all_ranks, period or math.inf
+        self.on_checkpoint: Callable[[bool], None] = lambda begins: None  # It is also called when one has ended.
         self.queue: list[Request] = []
         self._current: Request | None = None
         self._polled_at = self._checkpoint_at = time.monotonic()
@@ -35,14 +37,14 @@ class Transfers:
     @property
     def pins_pages(self) -> bool:
         """Whether pages that were freed or overwritten may still be held because they are being written to disk."""
-        return self._current is not None and self._current.name != "load"
+        return self._current is not None and self._current.name not in LOADS
 
     def forget(self, session: Session) -> None:
         if self._current and self._current.session is session:
             self._current.session = SERVER
 
     def schedule_checkpoint(self) -> None:
-        """Queues a checkpoint if a signal or the period asks for one, but not before the last one has ended."""
+        """Queues a checkpoint if a signal or the period asks for one, unless one is already queued or running."""
         due = self.checkpoint_wanted or time.monotonic() - self._checkpoint_at > self._period
         if due and not self._checkpoint_pending:
             signalled, self.checkpoint_wanted, self._checkpoint_at = self.checkpoint_wanted, False, time.monotonic()
@@ -51,13 +53,17 @@ class Transfers:
                 log.warning("SIGUSR1 asks for a checkpoint, but %s", reason)
 
     def _queue_checkpoint(self) -> bool:
-        if self._core.storage.wants_checkpoint:
-            self._checkpoint_pending = True
-            self.queue.append(server_request("checkpoint"))
+        if self._core.storage.state_dir:
+            self.on_checkpoint(True)
+            if self._core.storage.wants_checkpoint:
+                self._checkpoint_pending = True
+                self.queue.append(server_request("checkpoint"))
+            else:
+                self.on_checkpoint(False)
         return self._checkpoint_pending
 
     def advance(self) -> None:
-        """Begins the next transfer or takes the current one further. It never waits for the disk."""
+        """Begins the next transfer or checks on the current one. It never waits for the disk."""
         request = self._current or self.queue.pop(0)
         try:
             reply = self._poll(request) if self._current else self._run(request)
@@ -78,9 +84,9 @@ class Transfers:
             return None
         done, sequence = self._run(server_request("advance"))
         self._polled_at = time.monotonic()
-        if not done or request.name != "load":
+        if not done or request.name not in LOADS:
             return Frame({}, []) if done else None
-        reply = request.operation.encode_reply(self._core.handle(sequence))
+        reply = request.operation.encode_reply(self._core.catalog.handle(sequence))
         if request.arguments["name"] is None and request.session is SERVER:  # Its client has gone.
             self._run(server_request("free", sequence=sequence))
         elif request.arguments["name"] is None:
@@ -89,6 +95,7 @@ class Transfers:
 
     def _checkpoint_ended(self, failure: str | None) -> None:
         self._checkpoint_pending, self._checkpoint_failure, self._checkpoint_at = False, failure, time.monotonic()
+        self.on_checkpoint(False)
         if failure:
             log.error("the checkpoint failed, and the one before is kept: %s", failure)
         else:

@@ -1,0 +1,37 @@
+"""A tiny chat model with one token for each character, and its stock answers."""
+
+import functools
+
+import numpy as np
+import torch
+from models.tiny import new_model, new_tokenizer
+
+TOKENIZER = new_tokenizer("{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}{% endfor %}[assistant]")
+WORDS = "the river ran past an old mill where nobody had worked since winter"
+
+
+def story(words, seed=0):
+    return " ".join(np.random.default_rng(seed).choice(WORDS.split(), words))
+
+
+@functools.cache
+def chat_model(device="cpu", seed=0):
+    """It never ends an answer, and writes only printable characters."""
+    model = new_model("llama", seed, vocab_size=len(TOKENIZER), max_position_embeddings=20_000, pad_token_id=None)
+    model.lm_head.weight.data[94:] = 0
+    return model.to(device)
+
+
+def save_chat_model(folder, seed=0):
+    for part in (chat_model("cpu", seed), TOKENIZER):
+        part.save_pretrained(folder)
+    return folder
+
+
+def stock_text(prompt, count=6, **keywords):
+    ids = torch.tensor([TOKENIZER.encode(prompt)])
+    return TOKENIZER.decode(chat_model().generate(ids, max_new_tokens=count, **keywords)[0, ids.shape[1] :])
+
+
+def stock_answer(text, question, count=6, **keywords):
+    return stock_text(f"[user]{text}\n\n{question}[assistant]", count, **keywords)

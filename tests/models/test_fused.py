@@ -1,0 +1,105 @@
+"""The fused step on one GPU, against the stock modules."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from tiny import new_model, prompt
+
+import treedecode
+from treedecode.transformers import Document
+from treedecode.transformers.fused_check import fused_model
+from treedecode.transformers.ranks import Ranks
+
+pytestmark = pytest.mark.gpu
+EXPERTS = {"num_experts": 40, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "vocab_size": 101, "intermediate_size": 4400},
+    "mistral": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 80},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with treedecode.Engine(device="cuda", cache_size="64MiB") as engine:
+        yield engine
+
+
+def model_of(family, **changes):
+    model = new_model(family, **FAMILIES[family] | changes)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.data += 0.2 * torch.randn_like(weight)
+    return model.cuda()
+
+
+def logits_of(model, engine, graph=True):
+    """The tokens do not depend on the model, so that every run sees the same ones."""
+    ids = prompt(140)[0].tolist()
+    with Document(model, engine, graph=graph) as document:
+        document.generate(ids[:100], max_new_tokens=2)
+        return torch.cat([document._step(token).to(torch.float32, copy=True) for token in ids[100:]])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_is_as_exact_as_the_stock_modules(engine, caplog, family):
+    model = model_of(family).bfloat16()
+    exact = copy.deepcopy(model).float()
+    expected = logits_of(exact, engine, graph=False)
+    with caplog.at_level(logging.INFO, "treedecode"):
+        torch.testing.assert_close(logits_of(exact, engine), expected, rtol=0, atol=1e-3)
+        fused, stock = ((logits_of(model, engine, graph) - expected).norm(dim=1).median() for graph in (True, False))
+    assert caplog.text.count("with the fused step") == 2
+    assert fused < 1.1 * stock
+
+
+@pytest.mark.parametrize(
+    ("family", "tokens"), [("llama", 3), ("qwen3", 2), ("qwen3_moe", 8), ("llama", 9), ("qwen3_moe", 12)]
+)
+def test_a_batch_equals_its_tokens_alone(engine, family, tokens):
+    from treedecode.models.fused_batch import join_projections
+
+    model = model_of(family, **{"norm_topk_prob": False} if family == "qwen3_moe" else {}).half()
+    ids, positions = prompt(tokens, device="cuda").T, 37 * torch.arange(tokens, device="cuda")[:, None]
+
+    def attend(layer, q, k, v, options):
+        return (q + (k + v).repeat_interleave(2, dim=2)).tanh()
+
+    alone, together = (fused_model(model, Ranks(engine), count) for count in (1, tokens))
+    with torch.no_grad():
+        expected = torch.cat([alone(ids[i : i + 1], positions[i : i + 1], attend) for i in range(tokens)])
+        torch.testing.assert_close(together(ids, positions, attend), expected, rtol=0, atol=1e-2)
+        join_projections(model)
+        torch.testing.assert_close(together(ids, positions, attend), expected, rtol=0, atol=1e-2)
+
+
+def test_a_model_that_computes_something_else_keeps_its_own_modules(engine, caplog, monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    model = model_of("llama")
+    with caplog.at_level(logging.INFO, "treedecode"):
+        with model.model.layers[1].register_forward_hook(lambda _, __, output: 2 * output):
+            torch.testing.assert_close(logits_of(model, engine), logits_of(model, engine, False), rtol=0, atol=1e-3)
+        monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+        torch.testing.assert_close(logits_of(model, engine), logits_of(model, engine, False), rtol=0, atol=1e-3)
+    assert "has hooks" in caplog.text
+    assert "differs from the model's own" in caplog.text
+    assert "with the fused step" not in caplog.text
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9, "seed": 1}], ids=str)
+def test_running_ahead_changes_no_token_and_ends_at_the_stop(engine, sampling):
+    model, ids = model_of("qwen2"), prompt(50)
+    with Document(model, engine, graph=False) as eager, Document(model, engine) as ahead:
+        stop = list(eager.generate(ids, max_new_tokens=20, **sampling))[-5:]
+        for keywords in ({"max_new_tokens": 20}, {"stop": stop}):
+            assert list(ahead.generate(ids, **keywords, **sampling)) == list(
+                eager.generate(ids, **keywords, **sampling)
+            )
+            assert ahead.cache.tokens.tolist() == eager.cache.tokens.tolist()
+            assert ahead.cache.sequences[0].length() == eager.cache.length
+            torch.testing.assert_close(ahead.logits, eager.logits, rtol=0, atol=1e-3)

@@ -1,0 +1,93 @@
+"""A rank needs memory for its share of the weights only. The ranks run this file as their program."""
+
+import re
+import resource
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, refused, run
+from tiny import new_model
+
+import treedecode
+from treedecode.service import launcher
+from treedecode.transformers import Document, load
+
+pytestmark = pytest.mark.slow
+SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12, "vocab_size": 8192}
+HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 64}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+PROMPT = list(range(5, 45))
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
+def saved(request, tmp_path_factory):
+    """Returns the folder, the size of the weights, and the stock model's answer."""
+    folder, changes = tmp_path_factory.mktemp("models"), {} if request.param == "llama" else EXPERTS
+    model = new_model(request.param, **SIZES, **HEADS, **changes, initializer_range=0.02)
+    model.save_pretrained(folder / "one-file")
+    model.save_pretrained(folder / "several-files", max_shard_size="100MB")
+    new_model(request.param, **changes).save_pretrained(folder / "tiny")
+    answer = model.generate(torch.tensor([PROMPT]), max_new_tokens=3)[0, -3:].tolist()
+    yield folder, sum(weight.nbytes for weight in model.parameters()), answer
+    shutil.rmtree(folder)
+
+
+def on_four_ranks(*arguments):
+    return run(launcher.mpirun(4, __file__, *arguments), PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
+
+
+def test_loading_adds_little_more_than_a_share(saved):
+    folder, size, _ = saved
+    output = on_four_ranks("measure", folder / "one-file", size)
+    held, added = ([float(share) for share in re.findall(rf"{word} (\S+) ", output)] for word in ("holds", "added"))
+    print(f"held {held}, added {added}")
+    assert len(held) == len(added) == 4
+    assert 0.24 < min(held) <= max(held) < 0.3
+    assert 0.2 < min(added) <= max(added) < 0.4
+
+
+@pytest.mark.parametrize("files", ["one-file", "several-files"])
+def test_a_model_runs_under_a_cap_that_it_exceeds(saved, files):
+    folder, size, answer = saved
+    assert on_four_ranks("capped", folder / files, size).count(f"answered {answer}") == 4
+
+
+def status(field):
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def measure(engine, folder, size):
+    seen, loaded = [status("RssAnon")], threading.Event()
+
+    def watch():
+        while not loaded.wait(0.002):
+            seen.append(status("RssAnon"))
+
+    threading.Thread(target=watch, daemon=True).start()
+    model = load(folder, engine)
+    loaded.set()
+    held = sum(weight.untyped_storage().nbytes() for weight in model.parameters())
+    added = max(*seen, status("RssAnon")) - seen[0]
+    print(f"holds {held / size:.4f} of the weights, and added {added / size:.4f} of their size")
+
+
+def capped(engine, folder, size):
+    cap = status("VmData") + int(0.6 * size)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    with Document(load(folder, engine), engine) as document:
+        print(f"answered {list(document.generate(PROMPT, max_new_tokens=3))}")
+    with refused(naming="cannot load the model"):
+        load(folder, engine, weights="replicated")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with treedecode.Engine(device="cpu", cache_size="64MiB") as engine:
+        path = Path(sys.argv[2])
+        with Document(load(path.with_name("tiny"), engine), engine) as warm_up:  # This does the lazy imports.
+            list(warm_up.generate(PROMPT, max_new_tokens=2))
+        {"measure": measure, "capped": capped}[sys.argv[1]](engine, path, int(sys.argv[3]))

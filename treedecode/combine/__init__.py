@@ -1,1 +1,0 @@
-"""The tree that merges the states of all ranks."""

@@ -1,0 +1,1 @@
+"""The mesh of ranks and its two collectives: `merge` joins attention states, and `sum` adds arrays."""

@@ -1,0 +1,1 @@
+"""The collectives of GPU ranks, which are queued on a stream."""

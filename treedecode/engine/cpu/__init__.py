@@ -1,0 +1,1 @@
+"""A rank that computes on its cores."""

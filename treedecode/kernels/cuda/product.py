@@ -1,0 +1,94 @@
+"""Launches the kernels of a model's fused step: product.cu, head_norm.cu, gate.cu and route.cu."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+from ..layout import divide_up
+from .compiler import SOURCES
+from .launch import Kernel, current_gpu
+
+PLAIN, QKV, GATED, RESIDUAL = range(4)
+MOST_TOKENS = 8
+PRODUCT, HEAD_NORM, GATE, ROUTE = map(struct.Struct, ("12Q7if", "4Q2if0q", "QQi0q", "QQi0q"))
+VECTORS_HELD = 8  # A thread loads so many 16-byte vectors of weights. Fewer or more were slower on an H100.
+
+
+class ProductShape(NamedTuple):
+    kind: int
+    dtype: int
+    columns: int
+    batch: int
+    norm: bool = False
+    head_dim: int = 2
+    top_k: int = 0
+
+
+class Operands(NamedTuple):
+    """The `Parameters` of product.cu. Addresses that a kind does not use are 0."""
+
+    weights: tuple[int, ...]
+    biases: tuple[int, ...]
+    rows: tuple[int, ...]
+    x: int
+    x_stride: int
+    y: int
+    y_stride: int
+    y_dtype: int
+    gain: int = 0
+    epsilon: float = 0
+    residual: int = 0
+    rotations: int = 0
+    routes: int = 0
+    as_states: bool = False
+
+
+def product_defines(shape: ProductShape) -> dict[str, int]:
+    vectors = shape.columns // (8 if shape.dtype else 4)
+    loads = max(divide_up(vectors, 512 if vectors > 2048 else 256), 1)
+    threads = 32 * max(divide_up(vectors, 32 * loads), 1)
+    # With more tokens, more rows share the work of loading their activations.
+    rows = min(
+        max(1 << (VECTORS_HELD * (2 if shape.batch > 2 else 1) // loads).bit_length() >> 1, 2),
+        8 if shape.batch < 5 else 4,
+    )
+    sizes = shape._asdict() | {"threads": threads, "rows": rows, "batch": 1 if shape.top_k else shape.batch}
+    return {name.upper(): int(value) for name, value in sizes.items()}
+
+
+class ModelKernels:
+    """All but `gate` may start before the previous kernel has ended."""
+
+    def __init__(self) -> None:
+        self._gpu, self._kernel = current_gpu(), functools.cache(self._new_kernel)
+
+    def _new_kernel(self, name: str, size: int, **defines: int) -> Kernel:
+        return Kernel(self._gpu, SOURCES / f"{name}.cu", name, defines, size)
+
+    def product(self, stream: int, shape: ProductShape, given: Operands) -> None:
+        defines = product_defines(shape)
+        kernel = self._kernel("product", PRODUCT.size, **defines)
+        weights, biases, rows = ((*values, 0, 0)[:3] for values in given[:3])
+        addresses = given.x, given.gain, given.residual, given.rotations, given.routes, given.y
+        sizes = given.x_stride, given.y_stride, given.y_dtype, given.as_states, given.epsilon
+        PRODUCT.pack_into(kernel.parameters, 0, *weights, *biases, *addresses, *rows, *sizes)
+        routes = 1 if not shape.top_k else shape.batch * (shape.top_k if shape.kind == GATED else 1)
+        if blocks := divide_up(sum(rows), defines["ROWS"]):
+            kernel.launch(stream, (blocks, routes, 1), defines["THREADS"], start_early=True)
+
+    def head_norm(self, stream: int, dtype: int, head_dim: int, grid: tuple[int, int], *fields: float) -> None:
+        """`grid` counts the query and key heads, and the tokens."""
+        kernel = self._kernel("head_norm", HEAD_NORM.size, DTYPE=dtype, HEAD_DIM=head_dim)
+        HEAD_NORM.pack_into(kernel.parameters, 0, *fields)
+        kernel.launch(stream, (*grid, 1), 32, start_early=True)
+
+    def gate(self, stream: int, dtype: int, tokens: int, both: int, y: int, width: int) -> None:
+        kernel, vectors = self._kernel("gate", GATE.size, DTYPE=dtype, HEAD_DIM=2), width // (8 if dtype else 4)
+        GATE.pack_into(kernel.parameters, 0, both, y, vectors)
+        if vectors:
+            kernel.launch(stream, (divide_up(vectors, 128), tokens, 1), 128)
+
+    def route(self, stream: int, tokens: int, experts: int, top_k: int, *fields: int) -> None:
+        kernel = self._kernel("route", ROUTE.size, DTYPE=0, HEAD_DIM=2, EXPERTS=experts, TOP_K=top_k)
+        ROUTE.pack_into(kernel.parameters, 0, *fields)
+        kernel.launch(stream, (tokens, 1, 1), 32, start_early=True)

@@ -1,0 +1,98 @@
+"""Runs the model for one new token of each sequence in a batch, eagerly or from a CUDA graph."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..api.sequence import Sequence
+from ..engine.engine import Engine, rank_of
+from ..engine.planned_step import PlannedStep
+from ..errors import InvalidRequest
+from . import attention, forward
+from .cache import ShardedCache
+from .capturable import as_in_a_graph
+from .cleanup import with_cleanup
+from .compatibility import dry_run
+from .fused_check import fused_model
+from .tensorless_cache import FixedLengthCache
+
+
+class BatchStep:
+    """Fill `inputs` with the token ids and their positions, and call it. `cache` gives the model and the geometry."""
+
+    def __init__(self, cache: ShardedCache, engine: Engine, slots: int) -> None:
+        self._cache, self._engine, self._model, self.slots = cache, engine, cache.model, slots
+        self._step = PlannedStep(rank_of(engine), cache.sequences[0], [1] * slots, all_heads=True)
+        self.inputs = torch.zeros((2, slots, 1), dtype=torch.long, device=cache.model.device)
+        self.graph: Any = None
+        self.fused: Callable[..., Any] | None = None  # The graph reads tensors that this holds.
+
+    def __call__(self, seqs: list[Sequence]) -> Any:
+        """Returns the logits [slots, vocabulary]. With a graph, the next call overwrites them."""
+        with self._step.plan(seqs) as lengths:
+            if not self.graph:
+                return self._run(lengths[0])
+            self.graph.replay()
+            return self._logits
+
+    def _attend(self, layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+        return self._step.run(q[:, 0], k[:, 0], v[:, 0], layer, **options)[:, None]
+
+    def _run(self, length: int) -> Any:
+        model, stand_in = self._model, FixedLengthCache(len(self._cache.layers), length)
+        inputs = {"input_ids": self.inputs[0], "position_ids": self.inputs[1]}
+        return attention.run_with(model, self._attend, lambda: forward.last_logits(model, stand_in, **inputs))
+
+    def capture(self) -> str | None:
+        """Returns why there is no graph, if there is none. All ranks get the same answer."""
+        cache, ranks = self._cache, self._cache.ranks
+        if any(rank["device"] == "cpu" for rank in self._engine.stats()["ranks"]):
+            return "some ranks run on CPUs"
+        stream, fused = torch.cuda.Stream(self._model.device), fused_model(self._model, ranks, self.slots)
+        if reason := None if fused else ranks.first_problem(_model_obstacle(self._model, stream, self.slots)):
+            return reason
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.current_stream()):  # A failed capture would leave its own stream current.
+            try:
+                with torch.no_grad(), torch.cuda.graph(graph, stream=stream):
+                    if fused:
+                        self._logits = fused(self.inputs[0], self.inputs[1], self._attend)
+                    else:
+                        self._logits = as_in_a_graph(self._model, lambda: self._run(cache.length))
+            except (RuntimeError, InvalidRequest) as error:
+                reason = f"its capture failed ({str(error).splitlines()[0]})"
+        if not (reason := ranks.first_problem(reason)):
+            self.graph, self.fused = graph, fused
+        return reason
+
+
+def reads_length(model: Any) -> bool:
+    """Whether the model takes positions from the cache's length, of which a batch or a graph has no single one."""
+    inputs = torch.ones((1, 1), dtype=torch.long, device=model.device)
+    first, later = (dry_run(model, inputs, inputs, length) for length in (1, 1 << 20))
+    return not all(torch.equal(a.q, b.q) and torch.equal(a.k, b.k) for a, b in zip(first, later, strict=True))
+
+
+def _model_obstacle(model: Any, stream: Any, slots: int) -> str | None:
+    """Rehearses the step, which also prepares the stream for a capture."""
+    inputs, mode = torch.ones((slots, 1), dtype=torch.long, device=model.device), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream())
+
+    def rehearse() -> None:
+        dry_run(model, inputs, inputs, 1)
+        torch.cuda.set_sync_debug_mode("error")
+        dry_run(model, inputs, inputs, 1)
+
+    try:
+        with torch.cuda.stream(stream), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            with_cleanup(lambda: as_in_a_graph(model, rehearse), lambda: torch.cuda.set_sync_debug_mode(mode))
+    except RuntimeError as error:
+        return f"the model waits for the GPU within a step ({str(error).splitlines()[0]})"
+    finally:
+        stream.synchronize()
+    if reads_length(model):
+        return "the model reads the cache's length in Python, which a replay would not do again"
+    return None

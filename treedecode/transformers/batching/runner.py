@@ -1,0 +1,141 @@
+"""Runs the model for the scheduler: a chunk of one prompt, or one token of each answer in a batch."""
+
+import logging
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...api.geometry import MAX_TOKENS
+from ...api.sequence import Sequence
+from ...api.tensors import as_tensor
+from ...engine.engine import Engine, rank_of
+from ...kernels.abi import PAGE_TOKENS, STEP_SEQUENCES
+from ...models.recognition import why_not_fused
+from ...questions.question import LOWEST_LOGPROB
+from .. import forward
+from ..batch_step import BatchStep, reads_length
+from ..identity import identify
+from ..patch import attach
+from .copies import upload
+from .generation import Generation
+from .messages import Logprobs
+
+log = logging.getLogger(__name__)
+
+
+def logprobs_of(row: list[float], top: int) -> Logprobs:
+    """Takes the first `top` alternatives from a row of `forward.logprob_rows`."""
+    listed = len(row) // 2
+    own, *values = (max(value, LOWEST_LOGPROB) for value in row[: 1 + min(top, listed)])
+    return Logprobs(own, [int(token) for token in row[1 + listed :][:top]], values)
+
+
+class Runner:
+    runs_ahead = False  # This pays only with graphs in which the host takes no part, as it does between nodes.
+
+    def __init__(self, model: Any, engine: Engine, cache_dtype: str | None, chunk_tokens: int | None) -> None:
+        self._engine, self._chunk_tokens = engine, chunk_tokens or forward.CHUNK_TOKENS
+        self.model, self.cache = model, attach(model, engine, cache_dtype=cache_dtype)  # This cache stays empty.
+        self.cache.model_identity = identify(model)
+        self._can_batch = not self.cache.ranks.first_problem("no" if reads_length(model) else None)
+        self._steps: dict[int, BatchStep] = {}
+        self._graph_sizes: list[int] = []
+        self.logits: Any = None
+        # A new token costs as much in the weights as it does in attending to so many cached ones.
+        config, shares = model.config.get_text_config(decoder=True), self.cache.partition
+        weights = sum(weight.numel() for weight in model.parameters()) * (shares.share.parts if shares else 1)
+        self._dense_tokens = self.cache.ranks.broadcast(weights / (2 * config.num_hidden_layers * config.hidden_size))
+
+    def capture(self, most_slots: int) -> None:
+        """Makes graphs for batches of 1, 2, 4 and more. A batch runs in the smallest one that holds it."""
+        most_slots = most_slots if self._can_batch else 1
+        if self.model.device.type != "cuda":
+            return
+        if not why_not_fused(self.model):
+            from ...models.fused_batch import join_projections
+
+            join_projections(self.model)
+        for slots in sorted({min(1 << power, most_slots) for power in range(most_slots.bit_length() + 1)}):
+            if reason := self._step_of(slots).capture():
+                self._log(logging.WARNING, f"batches of {slots} and more are decoded without a CUDA graph: {reason}")
+                return
+            self._graph_sizes.append(slots)
+        self.runs_ahead = self._can_batch and rank_of(self._engine).topology.nodes == 1
+        self._log(logging.INFO, f"decoding in CUDA graphs{', with the fused step' * bool(self._steps[1].fused)}")
+
+    def warm_up(self, most_tokens: int) -> None:
+        """On a GPU, compiles a prefill's kernels, and shows before any request whether a whole chunk fits."""
+        seq, is_on_gpu = self.new_sequence(), self.model.device.type == "cuda"
+        for count in (1, 2, PAGE_TOKENS, self._chunk_tokens) if is_on_gpu else (1,):
+            tokens = np.zeros(min(count, self._chunk_tokens, most_tokens), np.int32)
+            (logits,) = forward.prefill(self.cache.holding(seq, tokens[:0]), tokens[None], len(tokens))
+            seq.truncate(0)
+        seq.free()
+        self.vocabulary: int = min(logits.shape[1], self.model.get_input_embeddings().num_embeddings)
+
+    def _log(self, level: int, message: str) -> None:
+        if self.cache.ranks.rank == 0:
+            log.log(level, "%s", message)
+
+    def _step_of(self, count: int) -> BatchStep:
+        slots = next((size for size in self._graph_sizes if size >= count), count)
+        if slots not in self._steps:
+            self._steps[slots] = BatchStep(self.cache, self._engine, slots)
+        return self._steps[slots]
+
+    def new_sequence(self) -> Sequence:
+        return (self.cache.partition or self._engine).create(**self.cache.geometry)
+
+    def work(self, cached: int, tokens: int) -> float:
+        """The time of a chunk is roughly proportional to this."""
+        return tokens * (self._dense_tokens + cached + tokens / 2)
+
+    def affordable(self, cached: int, work: float) -> int:
+        """Returns the size of the chunk that takes this work, in whole pages."""
+        each = self._dense_tokens + cached
+        pages = int(min(math.sqrt(each * each + 2 * work) - each, MAX_TOKENS)) // PAGE_TOKENS
+        return min(max(pages, 1) * PAGE_TOKENS, self._chunk_tokens)
+
+    def prefill(self, generation: Generation, count: int) -> list[Logprobs] | None:
+        """Caches up to `count` more tokens. Returns any scores that are wanted, or None if a logit is not finite."""
+        assert generation.seq
+        tokens, top = generation.tokens(), generation.order.prompt_logprobs or 0
+        cache, scores = self.cache.holding(generation.seq, tokens[: generation.cached]), []
+        if generation.is_scoring:
+            rows = forward.score_chunk(cache, tokens, count, top)
+            is_finite, scores = not rows.isnan().any(), [logprobs_of(row, top) for row in rows.tolist()]
+        else:
+            (logits,) = forward.prefill(cache, tokens[None, : cache.length + count], count)
+            is_finite = bool(logits.max().isfinite())
+        generation.cached = cache.length
+        return scores if all(cache.ranks.gather(is_finite)) else None
+
+    def decode(self, batch: list[Generation]) -> None:
+        """Leaves a row of `logits` for each answer. If it raises `CacheFull`, nothing has changed."""
+        if self._can_batch:
+            self.logits = self._decode(batch)
+        else:
+            for generation in batch:
+                assert generation.seq
+                generation.seq.reserve(1)
+            self.logits = torch.cat([self._decode([generation]).clone() for generation in batch])
+
+    def decode_ahead(self, batch: list[Generation], chosen: Any) -> None:
+        """Like `decode`, for tokens that only rank 0's device knows yet. The other ranks pass None."""
+        if (core := rank_of(self._engine)).topology.size > 1:  # A sum takes them to the others on the GPUs' streams.
+            row = torch.zeros((1, STEP_SEQUENCES), device=self.model.device, dtype=torch.float32)
+            if chosen is not None:
+                row[0, : len(batch)] = chosen
+            chosen = core.sum(core.backend.own.ranks, as_tensor("tokens", row))[0, : len(batch)]
+        self.logits = self._decode(batch, chosen.clamp(min=0))
+
+    def _decode(self, batch: list[Generation], chosen: Any = None) -> Any:
+        step = self._step_of(len(batch))
+        inputs = np.zeros((2, step.slots, 1), np.int64)
+        inputs[:, : len(batch), 0] = [each.last_token for each in batch], [each.cached for each in batch]
+        step.inputs.copy_(upload(inputs, step.inputs.device))
+        if chosen is not None:
+            step.inputs[0, : len(batch), 0] = chosen
+        return step([each.seq for each in batch if each.seq])[: len(batch), : self.vocabulary]

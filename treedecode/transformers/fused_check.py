@@ -1,0 +1,66 @@
+"""Compares the fused step with the model's own modules, before it takes their place."""
+
+import functools
+import logging
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..models.recognition import why_not_fused
+from . import attention, forward
+from .ranks import Ranks
+from .tensorless_cache import FixedLengthCache
+
+log = logging.getLogger(__name__)
+TRIALS = ((1, 7), (2, 300), (3, 1001))  # Each is a token and its position.
+# Rounding differs between the two and grows with the layers, while a wrong formula is wrong by far more.
+BOUNDS = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+
+def fused_model(model: Any, ranks: Ranks, tokens: int) -> Callable[[Any, Any, attention.Attend], Any] | None:
+    """Returns a function of the token ids, their positions and the attention, or None on all ranks."""
+    if reason := ranks.first_problem(why_not_fused(model)):
+        log.info("decoding without the fused step: %s", reason)
+        return None
+    from ..kernels.cuda.product import MOST_TOKENS
+    from ..models.fused import FusedModel
+    from ..models.fused_batch import FusedBatch
+
+    fused = (FusedModel if tokens <= MOST_TOKENS else FusedBatch)(model, tokens)
+    options: dict[int, dict[str, Any]] = {}
+
+    def step(ids: Any, positions: Any, attend: attention.Attend) -> Any:
+        return fused(ids, positions, lambda i, q, k, v: attend(i, q[:, None], k[:, None], v[:, None], options[i])[:, 0])
+
+    def stock(ids: Any, positions: Any, attend: attention.Attend) -> Any:
+        cache = FixedLengthCache(model.config.num_hidden_layers, 1)
+        call = functools.partial(forward.last_logits, model, cache, input_ids=ids, position_ids=positions)
+        return attention.run_with(model, attend, call)
+
+    errors = []
+    for trial in TRIALS:
+        inputs = [torch.full((tokens, 1), number, device=model.device) for number in trial]
+        expected, found = (_intermediates(call, inputs, options) for call in (stock, step))
+        differences = [(a - b).norm() / a.norm().clamp(min=1e-30) for a, b in zip(expected, found, strict=True)]
+        errors.append(torch.stack(differences).nan_to_num(float("inf")).max().item())
+    # The median ignores the odd token that rounding has routed to another expert.
+    if not (error := max(ranks.gather(statistics.median(errors)))) < BOUNDS[model.dtype]:
+        log.warning("decoding without the fused step, which differs from the model's own by %.1e", error)
+        return None
+    return step
+
+
+def _intermediates(step: Callable[..., Any], inputs: list[Any], options: dict[int, dict[str, Any]]) -> list[Any]:
+    """Returns each layer's q, k and v, and the logits. Attention is that of a first token, which is its value."""
+    seen: list[Any] = []
+
+    def attend(layer: int, q: Any, k: Any, v: Any, given: dict[str, Any]) -> Any:
+        options[layer] = given
+        seen.extend(x.to(torch.float32, copy=True) for x in (q, k, v))
+        return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
+
+    with torch.no_grad():
+        logits = step(*inputs, attend)
+    return [*seen, logits.float()]
