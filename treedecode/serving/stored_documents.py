@@ -1,0 +1,130 @@
+"""Loads a stored document for the requests that begin with it. They wait meanwhile, and the other answers go on."""
+
+import logging
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from ..api.sequence import Sequence
+from ..engine.engine import Engine, rank_of
+from ..errors import CacheFull, InvalidRequest, SnapshotError
+from ..kernels.abi import PAGE_TOKENS
+from ..snapshot.library import Stored
+from ..snapshot.transfer import Transfer
+from ..transformers.batching.memory import Memory
+from ..transformers.batching.messages import Cancel, Generate, Order
+from ..transformers.batching.scheduler import Scheduler
+from ..transformers.cache import ShardedCache
+from ..transformers.named_document import mismatch, shared_tokens, spot_check
+
+log = logging.getLogger(__name__)
+PATIENCE_SECONDS = 0.002
+LEAST_GAIN = 1 / 16  # Loading reads the cached beginning again, so it must spare this share of its tokens.
+Work = Generator[None, None, Any]  # It yields wherever a step of the model may come between.
+
+
+class StoredDocuments:
+    """Every rank makes the same calls."""
+
+    def __init__(self, engine: Engine, cache: ShardedCache, memory: Memory, scheduler: Scheduler) -> None:
+        self._engine, self._core, self._cache = engine, rank_of(engine), cache
+        self._memory, self._scheduler = memory, scheduler
+        self._held: list[Generate] = []
+        self._work: Work | None = None
+        self._unusable: set[tuple[str, str]] = set()  # Each is a name and the stem of its files.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._held or self._work)
+
+    def admit(self, orders: list[Order]) -> list[Order]:
+        """Returns the orders that the scheduler is to take now."""
+        self._ready: list[Order] = []
+        for order in orders:
+            if isinstance(order, Generate) and self._would_load(order):
+                self._held.append(order)
+                continue
+            if isinstance(order, Cancel) and order.choice is None:
+                self._held = [held for held in self._held if held.id != order.id]
+            self._ready.append(order)
+        if self.is_busy:
+            self._work = self._work or self._serve_held()
+            if next(self._work, StopIteration):
+                self._work = None
+        return self._ready
+
+    def _serve_held(self) -> Work:
+        """A load goes on if its request is cancelled, so that a retry finds the document."""
+        while self._held:
+            order = self._held[0]
+            for name, shared in order.documents:
+                if self._pays(order, shared):
+                    yield from self._try_to_load(order, name)
+            done = [held for held in self._held if held is order or not self._would_load(held)]
+            self._held, self._ready = (
+                [held for held in self._held if all(held is not x for x in done)],
+                self._ready + done,
+            )
+
+    def _would_load(self, order: Generate) -> bool:
+        return any(self._pays(order, shared) for _, shared in order.documents)
+
+    def _pays(self, order: Generate, shared: int) -> bool:
+        cached = self._memory.index.shared(order.salt, np.frombuffer(order.prompt, np.int32))
+        return shared - cached >= max(PAGE_TOKENS, LEAST_GAIN * shared)
+
+    def _try_to_load(self, order: Generate, name: str) -> Work:
+        documents, tokens, problem = self._core.storage.documents, np.frombuffer(order.prompt, np.int32)[:-1], None
+        assert documents
+        try:
+            stored = yield from self._until_done(Transfer(documents.find(name), self._core.topology.gather))
+            if not stored or not self._pays(order, shared := shared_tokens(stored.document, tokens)):
+                return
+            if (version := (name, stored.entry.layers[0].runs[-1].stem)) in self._unusable:
+                return
+            problem = mismatch(self._cache, stored.document, stored.entry.geometry.dtype)
+            if problem := problem or (yield from self._load(order, stored, tokens[:shared])):
+                self._unusable.add(version)
+        except (SnapshotError, InvalidRequest, CacheFull) as error:
+            problem = f"cannot be loaded ({error})"
+        if problem and self._cache.ranks.rank == 0:
+            log.warning("the stored document %r %s, so a prompt that begins with it is prefilled", name, problem)
+
+    def _load(self, order: Generate, stored: Stored, tokens: np.ndarray) -> Work:
+        """Returns why the document is of no use, if it is not."""
+        core, scheduler, partition, begun = self._core, self._scheduler, self._cache.partition, list[Transfer]()
+
+        def begin() -> None:
+            assert core.storage.documents
+            steps = core.storage.documents.load(stored, partition.mesh if partition else None, len(tokens))
+            begun.append(Transfer(steps, core.topology.gather))
+
+        while not self._memory.claim(begin, len(tokens), scheduler.kept(), at_any_cost=not scheduler.running):
+            if not (scheduler.running or self._memory.is_saving):
+                raise CacheFull("the cache is full of other clients' sequences")
+            releases = scheduler.releases
+            while scheduler.releases == releases:
+                yield
+            if all(held is not order for held in self._held):
+                return None
+        self._memory.is_loading = True
+        try:
+            number = yield from self._until_done(begun[0])
+        finally:
+            self._memory.is_loading = False
+            scheduler.retry_waiting()
+        seq = Sequence(core, self._engine._lock, core.catalog.handle(number), None)
+        seq = partition.adopt(seq) if partition else seq
+        if not (problem := self._cache.ranks.first_problem(spot_check(self._cache.model, seq, tokens))):
+            self._memory.index.add(order.salt, tokens, seq)
+            if self._cache.ranks.rank == 0:
+                log.info("loaded %d tokens of the stored document %r", len(tokens), stored.name)
+        seq.free()
+        return problem
+
+    def _until_done(self, transfer: Transfer) -> Work:
+        self._core.side_transfer = transfer
+        while not transfer.advance(0 if self._scheduler.running else PATIENCE_SECONDS):
+            yield
+        return transfer.result
