@@ -1,0 +1,1 @@
+"""Questions and their answers as text and files. Nothing here needs torch."""
