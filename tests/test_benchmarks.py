@@ -95,9 +95,9 @@ def test_combine_over_nccl(tmp_path):
     """NCCL takes ranks that share a GPU if each claims a host of its own."""
     program = """
 import os, sys
-from treedecode.combine.world import world
+from treedecode.comm.world import world
 os.environ |= {"NCCL_HOSTID": f"host{world().rank}", "NCCL_SOCKET_IFNAME": "lo"}
-from treedecode.bench import gpu_baselines
+from treedecode.bench.collectives import gpu_baselines
 from treedecode.cli.main import app
 gpu_baselines.can_use_nccl = lambda comm: True
 app(["bench", "combine", "--tokens=128", "--repeats=3", "-o", "out.tsv"])
@@ -138,6 +138,29 @@ def test_model(tables):
     assert set(methods(rows)) > {"treedecode", "treedecode through Client", "DynamicCache, flash"}
 
 
+def test_documents(tables):
+    pytest.importorskip("transformers")
+    peers = ["prefilling it", "a plain read of its files"]
+    assert methods(rows_of(tables, "documents")) == ["treedecode", *peers, "treedecode", "one after another"]
+
+
+def test_serve(tables):
+    pytest.importorskip("openai")
+    rows = rows_of(tables, "serve")
+    assert methods(rows, case="one stream at 128") == ["Document", "treedecode"]
+    assert "treedecode, with top-p" in methods(rows, case="32 streams at 16")
+    assert len(methods(rows, case="first token at 512")) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_questions(tmp_path):
+    pytest.importorskip("fastapi")
+    rows = bench(tmp_path, "questions", "--tokens=50", "--clients=2", "--requests=2", "--device=cpu")
+    assert methods(rows)[:2] == ["treedecode", "transformers serve"]
+    assert "2 of 2 answers equal" in rows[1]["note"]
+
+
 def test_storage(tables):
     plain = {"plain socket", "file copy", "file copy, with fsync"}
     assert set(methods(rows_of(tables, "storage"))) == {"treedecode", *plain}
@@ -168,3 +191,19 @@ def test_report_names_what_it_cannot_read(tables, tmp_path):
 
 def test_an_unknown_case_is_named(tmp_path):
     assert "gqa-4k" in command_line("bench", "kernel", "gqa-5k", cwd=tmp_path, succeeds=False)
+
+
+def test_planning(tables):
+    if not (tables / "planning.tsv").exists():
+        pytest.skip("no GPU")
+    assert methods(rows_of(tables, "planning")) == ["treedecode", "one decode for each layer"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_model_on_several_ranks_and_as_a_share(tmp_path, device):
+    pytest.importorskip("transformers")
+    flags = "model", "--tiny", "--tokens=200", f"--device={device}"
+    rows = bench(tmp_path, *flags, "--ranks=2", "--ranks-per-node=1")
+    assert methods(rows, case="prefill-200") == ["treedecode", "treedecode, 2 ranks on 2 node(s), weights all"]
+    assert methods(bench(tmp_path, *flags, "--share=4", "--no-prefill")) == ["memory floor", "treedecode"]

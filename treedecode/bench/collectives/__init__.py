@@ -1,0 +1,1 @@
+"""Benchmarks of a cache that is sharded over several ranks."""

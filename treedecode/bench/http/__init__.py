@@ -1,0 +1,1 @@
+"""Benchmarks of the model server, measured at an HTTP client."""

@@ -1,0 +1,38 @@
+"""The model server of `bench serve`. Its `--model` names a shape, which gets random weights."""
+
+import dataclasses
+import tempfile
+from typing import Any
+
+import typer
+
+from ... import Engine
+from ...service import job
+from ...serving.server import ModelServer
+from ...settings import ServiceSettings
+from ...transformers.placing import Room
+from ..serving import shapes
+
+
+class RandomModelServer(ModelServer):
+    def __init__(self, settings: ServiceSettings) -> None:
+        self._shape, self._folder = str(settings.model), tempfile.TemporaryDirectory()
+        for part in (shapes.config_of(self._shape), shapes.word_tokenizer(self._shape)):
+            part.save_pretrained(self._folder.name)
+        super().__init__(dataclasses.replace(settings, model=self._folder.name, served_model_name=self._shape))
+
+    def _load_model(self, engine: Engine) -> Any:
+        Room(engine).take(sum(weight.nbytes for weight in shapes.whole_model(self._shape, "meta").parameters()))
+        return shapes.whole_model(self._shape, engine.device)
+
+
+def main(
+    model: str = "", device: str = "auto", http_port: int = 0, endpoint_file: str = "", owner_pid: int | None = None
+) -> None:
+    flags = {"model": model, "device": device, "http_port": http_port, "endpoint_file": endpoint_file}
+    settings = ServiceSettings.parse(flags)
+    job.run(settings, owner_pid, RandomModelServer(settings))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,1 @@
+"""Benchmarks of the attention kernels on one device."""

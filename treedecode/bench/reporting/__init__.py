@@ -1,0 +1,1 @@
+"""Writes and reads tables of results, and draws figures from them."""

@@ -1,0 +1,133 @@
+"""`bench model`: a whole model's prefill and time per token, on one rank and with its weights cut over several."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import Engine, Error, Store, spawn
+from ...api.geometry import Geometry
+from ...kernels.abi import BLOCK_BYTES, PAGE_TOKENS
+from ...transformers import Document, verify
+from ..harness import OURS, Row, backend_of, median_microseconds
+from . import shapes
+from .model_peers import ANSWER_TOKENS, STEPS, WARM_UP_TOKENS, Peers, release_memory
+
+FILL_TOKENS = 1 << 16
+
+
+@dataclass
+class ModelBenchmark:
+    shape: str
+    lengths: list[int]
+    prefill: bool
+    cache_dtype: str
+    device: str
+    share: int = 1
+
+    def __post_init__(self) -> None:
+        self._tokens = np.random.default_rng(0).integers(0, 1000, self.lengths[-1], np.int32)
+
+    def on_one_rank(self, methods: list[str], comm: Any) -> Iterator[Row]:
+        whole = self.share == 1
+        model = (
+            shapes.whole_model(self.shape, self.device)
+            if whole
+            else shapes.lone_share(self.shape, self.device, self.share)
+        )
+        peers, size = Peers(model, self._tokens, self.lengths), self._cache_size(self.share)
+
+        def engine() -> Iterator[Row]:
+            with Engine(comm, device=self.device, cache_size=size) as store:
+                yield from self._ours(model, store, OURS, self.prefill)
+
+        def client() -> Iterator[Row]:
+            with spawn(1, device=self.device, cache_size=size) as store:
+                yield from self._ours(model, store, "treedecode through Client", prefill=False)
+
+        runs = {"engine": engine, "client": client, "lean": peers.lean, "static": peers.static}
+        with torch.no_grad():
+            yield from self._memory_floor(model)
+            for method in methods:
+                yield from peers.dynamic(self.prefill) if method == "dynamic" else runs[method]()
+                release_memory()
+
+    def on_several_ranks(self, world: Any, weights: str, ranks_per_node: int | None) -> Iterator[Row]:
+        """Doubles the ranks up to all of them. The others sleep meanwhile."""
+        from ...comm.topology import wait
+
+        for count in sorted({min(1 << power, world.size) for power in range(1, world.size.bit_length() + 1)}):
+            release_memory()
+            wait([world.Ibarrier()], math.inf, longest_nap=0.05)
+            comm = world.Split(world.rank < count)
+            if world.rank < count:
+                flags = {"device": self.device.partition(":")[0], "ranks_per_node": ranks_per_node}
+                with Engine(comm, cache_size=self._cache_size(count), **flags) as engine:
+                    name = f"{OURS}, {count} ranks on {engine.stats()['nodes']} node(s), weights {weights}"
+                    yield from self._ours(shapes.cut_over(engine, self.shape, weights), engine, name, self.prefill)
+            comm.Free()
+
+    def _cache_bytes(self, tokens: int, ranks: int) -> int:
+        geometry = Geometry.parse(**shapes.cache_shape(self.shape), dtype=self.cache_dtype)
+        return geometry.layers * geometry.shapes[0].layout.blocks_for(tokens // PAGE_TOKENS) * BLOCK_BYTES // ranks
+
+    def _cache_size(self, ranks: int) -> int:
+        return self._cache_bytes(max(self.lengths[-1], 2 * WARM_UP_TOKENS) + 8 * ranks * ANSWER_TOKENS, ranks)
+
+    def _memory_floor(self, model: Any) -> Iterator[Row]:
+        """Calculates how long a plain read of the weights and the cache would take."""
+        data = torch.ones(1 << (26 if self.device == "cpu" else 31), device=self.device)
+        speed = data.nbytes / median_microseconds(functools.partial(lambda x: x.sum().item(), data), 5)
+        del data
+        release_memory()
+        for length in self.lengths:
+            time_needed = (shapes.bytes_read(model) + self._cache_bytes(length, self.share)) / speed
+            yield Row(f"token-{length}", "memory floor", time_needed, note=f"calculated from {speed / 1e3:.0f} GB/s")
+
+    def _ours(self, model: Any, store: Store, method: str, prefill: bool) -> Iterator[Row]:
+        if isinstance(store, Engine) and store.device == "cpu":
+            torch.set_num_threads(backend_of(store).threads)
+        with Document(model, store, cache_dtype=self.cache_dtype) as document:
+            prefill_seconds = 0.0
+            if prefill:
+                document.generate(self._tokens[: 2 * WARM_UP_TOKENS], max_new_tokens=1)
+                document.cache.reset()
+            for length in self.lengths:
+                if prefill:  # Each length goes on from the one before, as one long prefill would.
+                    start = time.perf_counter()
+                    document.generate(self._tokens[:length], max_new_tokens=1)
+                    prefill_seconds += time.perf_counter() - start
+                    yield Row(f"prefill-{length}", method, 1e6 * prefill_seconds)
+                else:
+                    self._fill(document, length - 1)
+                answer = document.generate(self._tokens[:length], max_new_tokens=STEPS + 1, stop=[])
+                times = [time.perf_counter() for _ in answer]
+                per_token = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+                yield Row(f"token-{length}", method, 1e6 * per_token, self._error(document, length))
+
+    def _fill(self, document: Document, length: int) -> None:
+        cache, model = document.cache, document.cache.model
+        cache.match_prefix(self._tokens[None, : length + 1])
+        seq, device = cache.sequences[0], model.device if isinstance(cache.store, Engine) else "cpu"
+        torch.manual_seed(0)
+        for start in range(cache.length, length, FILL_TOKENS):
+            shape: Any = 2, min(FILL_TOKENS, length - start), seq.kv_heads, seq.head_dim
+            k, v = torch.randn(shape, dtype=torch.bfloat16, device=device)
+            for layer in range(seq.layers):
+                seq.append(k, v, layer)
+        cache.tokens = self._tokens[None, :length]
+
+    def _error(self, document: Document, length: int) -> float | None:
+        if length > min(self.lengths[0], 1 << 15):  # The float64 reference would take minutes.
+            return None
+        error, bound = verify.attention_error(document.cache)
+        if not error < bound:
+            raise Error(f"attention is {error:.1e} from float64, outside its bound")
+        return error
