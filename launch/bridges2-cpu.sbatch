@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs on whole Bridges-2 CPU nodes, with a rank on each socket.
 # Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md explains the arguments.
+# `treedecode plan --cluster bridges2-cpu` prints a model's sbatch command, with its size and its --weights.
 #SBATCH --job-name=treedecode
 #SBATCH --partition=RM
 #SBATCH --nodes=1

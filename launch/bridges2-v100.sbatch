@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs on whole Bridges-2 nodes of eight V100s with 32 GB.
 # Submit from the checkout, or set TREEDECODE_HOME to it. docs/slurm.md explains the arguments.
+# `treedecode plan --cluster bridges2-v100` prints a model's sbatch command, with its size and its --weights.
 #SBATCH --job-name=treedecode
 #SBATCH --partition=GPU
 #SBATCH --nodes=1

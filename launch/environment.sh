@@ -11,6 +11,21 @@ fail() {
   exit 1
 }
 
+# Succeeds if the user gave the flag $1 in the array `flags`, and prints its value.
+given() {
+  local i
+  for i in "${!flags[@]}"; do
+    case ${flags[i]} in
+    "$1") printf %s "${flags[i + 1]:-}" && return ;;
+    "$1"=*) printf %s "${flags[i]#*=}" && return ;;
+    esac
+  done
+  return 1
+}
+
+# Adds a flag, with its value if it has one, unless the user gave that flag.
+default() { given "$1" >/dev/null || flags+=("$@"); }
+
 # CUDA 13 needs driver 580 and has dropped the V100.
 cuda_extra() {
   local gpu
@@ -38,7 +53,7 @@ prepare() {
   activate
 
   # The package is built again only when its description or its C sources have changed.
-  sources=$(echo "$checkout" | cat - "$checkout/pyproject.toml" "$kernels"/{*.h,cpu/*.[ch],../bench/*.c} | cksum)
+  sources=$(echo "$checkout" | cat - "$checkout/pyproject.toml" "$kernels"/{*.h,cpu/*.[ch],../bench/kernels/*.c} | cksum)
   if [[ $sources != "$(head -n 1 "$venv/installed" 2>/dev/null)" ]] || ! compgen -G "$kernels/*.so" >/dev/null; then
     echo "Installing treedecode into $venv" >&2
     pip_install --editable "$checkout"

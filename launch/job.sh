@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Every sbatch script in this folder runs `job.sh [--bridges2] serve|generate|bench [FLAG...]`, which starts a rank for
-# each Slurm task. When SIGUSR1 warns of the time limit, it takes a checkpoint and requeues the job.
+# Every sbatch script in this folder runs `job.sh [--bridges2] COMMAND [ARGUMENT...]`, which starts a rank for each
+# Slurm task. When SIGUSR1 warns of the time limit, `serve` and `generate` save their work and requeue the job.
 set -euo pipefail
 if [[ ${1:-} == --bridges2 ]]; then
   source "$(dirname "$0")/bridges2.sh"
@@ -23,21 +23,6 @@ unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK
 export SLURM_CPU_BIND=none I_MPI_PIN=${I_MPI_PIN:-off}
 export OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none
 
-# Succeeds if the user gave the flag $1, and prints its value.
-given() {
-  local i
-  for i in "${!flags[@]}"; do
-    case ${flags[i]} in
-    "$1") printf %s "${flags[i + 1]:-}" && return ;;
-    "$1"=*) printf %s "${flags[i]#*=}" && return ;;
-    esac
-  done
-  return 1
-}
-
-# Adds a flag, with its value if it has one, unless the user gave that flag.
-default() { given "$1" >/dev/null || flags+=("$@"); }
-
 # Starts $1 ranks, and passes the other arguments to Python. Intel's mpirun is a shell script that SIGUSR1 would kill,
 # whereas every MPI's mpiexec passes that signal on to the ranks.
 start() {
@@ -53,19 +38,21 @@ supervise() {
   wait "$job" && status=0 || status=$?
   [[ -n $warned ]] || return 0
   trap '' USR1
-  echo "The time limit is near: taking a checkpoint" >&2
+  echo "The time limit is near: saving the work so far" >&2
   "$@" || fail "no checkpoint could be taken, so the job is not requeued"
   wait "$job" && status=0 || status=$?
 }
 
 requeue() {
-  echo "Requeuing; the next run restores from $(given --state-dir)" >&2
+  echo "Requeuing; the next run goes on from $(given --state-dir)" >&2
   scontrol requeue "$SLURM_JOB_ID"
   status=0
 }
 
 case $command in
 serve)
+  # With this, a model server prints the ssh command that leads to it.
+  export TREEDECODE_LOGIN_HOST=${TREEDECODE_LOGIN_HOST:-${SLURM_SUBMIT_HOST:-LOGIN-NODE}}
   default --state-dir "$state"
   default --restore
   default --endpoint-file "${TREEDECODE_ENDPOINT:-treedecode-endpoint.json}"
@@ -80,6 +67,18 @@ generate)
   supervise kill -USR1 "$job"
   [[ -z $warned || $status != 75 ]] || requeue # With status 75, generate says that it can resume.
   ;;
+score | doctor)
+  trap '' USR1 # These cannot resume, so they use all of their time.
+  start "$ranks" -m treedecode "$command" "${flags[@]}"
+  wait "$job" && status=0 || status=$?
+  ;;
+python)
+  ((${#flags[@]})) || fail "python needs a script, and then that script's arguments"
+  export TREEDECODE_STATE=$state
+  trap '' USR1
+  start "$ranks" -m mpi4py "${flags[@]}" # With mpi4py, an exception on one rank ends them all.
+  wait "$job" && status=0 || status=$?
+  ;;
 bench)
   ((ranks > 1)) || fail "the scaling benchmark needs at least two tasks"
   ! given --output >/dev/null || fail "bench writes a file for each rank count: set TREEDECODE_STATE in place of --output"
@@ -91,6 +90,6 @@ bench)
   done
   status=0
   ;;
-*) fail "the first argument must be serve, generate or bench, not '$command'" ;;
+*) fail "the first argument must be serve, generate, score, doctor, python or bench, not '$command'" ;;
 esac
 exit "$status"

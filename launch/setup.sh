@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# `setup.sh [bridges2|slurm] [MODEL...]` installs treedecode with torch and transformers, and downloads the models.
+# `setup.sh [bridges2|slurm] [MODEL...]` installs treedecode with the extra `server`, and downloads the models.
 # On a cluster, run it once on a login node. At sites other than Bridges-2, first load an MPI module, and set
 # TREEDECODE_CUDA to cuda12 or cuda13 if the jobs will have GPUs.
 set -euo pipefail
@@ -11,7 +11,7 @@ if [[ -n ${TREEDECODE_TORCH_INDEX:-} ]]; then
   activate
   pip_install --index-url "$TREEDECODE_TORCH_INDEX" torch
 fi
-prepare transformers
+prepare server
 for model; do
   hf download "$model" --exclude 'original/*' --exclude 'onnx/*'
 done

@@ -2,7 +2,7 @@
 # Installs what is needed and runs every test that this machine can run. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-prepare dev transformers
+prepare dev server
 cd "$checkout"
 # The tests run more ranks than there are cores, which idle threads must not hold on to.
 export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-passive} OPENBLAS_NUM_THREADS=${OPENBLAS_NUM_THREADS:-1}
