@@ -6,6 +6,7 @@ import select
 import socket
 import struct
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
@@ -18,8 +19,9 @@ import treedecode
 from treedecode import reference
 from treedecode.engine import catalog
 from treedecode.kernels.abi import BLOCK_BYTES, PAGE_TOKENS
-from treedecode.service.server import loop
+from treedecode.service.server import fairness, loop
 from treedecode.service.server.connection import Connection
+from treedecode.service.server.session import Session, Upload
 
 
 def assert_served(client, rng):
@@ -63,20 +65,35 @@ def test_requests_cannot_pile_up(wire):
     assert "before the reply" in wire.reply()["message"]
 
 
-def test_others_decode_during_a_long_prefill(endpoint, client, rng):
-    long, short = filled(client, rng, 0, name="long"), filled(client, rng, 10, name="short")
-    idle, prefilling = used_bytes(client), threading.Thread(target=long.decode, args=step_for(rng, long, 32, 8000))
+def test_others_decode_between_the_slices_of_a_long_prefill(endpoint, client, rng, monkeypatch):
+    long, short, lengths = filled(client, rng, 0, name="long"), filled(client, rng, 10, name="short"), []
     with treedecode.connect(endpoint) as other:
-        seq, watched, meanwhile = other.open("short"), other.open("long"), 0
-        prefilling.start()
-        while prefilling.is_alive():
-            begun = used_bytes(other) != idle
-            seq.attend(step_for(rng, seq, 2)[0])
-            meanwhile += begun and watched.length() == 0
-    assert meanwhile > 10
-    assert long.length() == 8000
+        seq, watched, send_slice = other.open("short"), other.open("long"), client._driver.step
+
+        def after_another_client(*arguments):
+            q, k, v = step_for(rng, seq, 2)
+            assert_exact(seq, q, seq.decode(q, k, v))
+            lengths.append(watched.length())
+            return send_slice(*arguments)
+
+        monkeypatch.setattr(client._driver, "step", after_another_client)
+        long.decode(*step_for(rng, long, 32, 4000))
+    assert len(lengths) > 3
+    assert (set(lengths), long.length(), short.length()) == ({0}, 4000, 10 + len(lengths))
     long.free()
     short.free()
+
+
+def test_an_upload_yields_for_as_long_as_its_slice_took_while_others_are_busy(monkeypatch):
+    rule, uploader, decoder = fairness.Fairness(), Session(print, upload=Upload([0], 0)), Session(print)
+
+    def yields_at(now, *served):
+        monkeypatch.setattr(fairness, "time", types.SimpleNamespace(monotonic=lambda: now))
+        rule.served(list(served), now - 1)
+        return rule.must_yield(uploader)
+
+    assert [yields_at(10, uploader, decoder), yields_at(10.5), yields_at(10.9, decoder)] == [True, False, True]
+    assert not yields_at(11.1, decoder)
 
 
 def test_writers_go_on_during_a_save(endpoint, client, rng):

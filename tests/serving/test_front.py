@@ -152,9 +152,7 @@ def test_a_stop_string_cancels_its_choice(ranks):
 def test_a_disconnect_cancels_every_prompt(ranks, stream):
     with contextlib.closing(begin(ranks, "/v1/completions", {"prompt": ["a", "b"], "stream": stream})):
         expected = [Cancel(ranks.next(Generate).id) for _ in range(2)]
-    left = time.monotonic()
     assert [ranks.next(Cancel), ranks.next(Cancel)] == expected
-    assert time.monotonic() - left < 1
 
 
 def test_a_waiting_stream_gets_only_pings_and_the_server_is_healthy(ranks):

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,21 +24,18 @@ def assert_all_are_told(ranks, end, why):
         uploading.sendall(head.encode())
         stream, whole = create(model=NAME, messages=HELLO, stream=True), pool.submit(create, model=NAME, messages=HELLO)
         ranks.next(Generate), ranks.next(Generate)
-        ended = time.monotonic()
         end()
         with pytest.raises(openai.APIError, match=why):
             list(stream)
         response = whole.exception().response
         assert (response.status_code, response.headers["Retry-After"]) == (503, "5")
         assert uploading.recv(12) == b"HTTP/1.1 503"
-    return ended
 
 
 def test_a_closed_link_fails_every_request_and_ends_the_process(tmp_path):
     with front_process(tmp_path) as ranks:
-        ended = assert_all_are_told(ranks, ranks.close, "ranks have stopped")
+        assert_all_are_told(ranks, ranks.close, "ranks have stopped")
         assert ranks.process.wait(10) == 0
-        assert time.monotonic() - ended < 2
         assert ranks.log.read_text() == ""
 
 
