@@ -36,6 +36,7 @@ SHAPES = [
     (192, 128, 16, 128),
     (72, 40, 7, 3),
     (576, 512, 16, 1),
+    (512, 512, 8, 2),
 ]
 HOOKS = [Hooks(), Hooks(*[True] * 7), Hooks(window=True, sinks=True), Hooks(), Hooks(softcap=True, blocks=True)]
 
@@ -53,7 +54,7 @@ def assert_compiles(name, arch, defines):
 
 
 def layout_of(dtype, key_dim, value_dim):
-    return Layout(dtype, 8, key_dim, value_dim, values_in_keys=key_dim > 256)
+    return Layout(dtype, 8, key_dim, value_dim, values_in_keys=key_dim > 256 and value_dim != key_dim)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -64,7 +65,7 @@ def test_kernels_of_a_layout(arch, dtype):
     layout, hooks = layout_of(dtype, key_dim, value_dim), HOOKS[(by_dtype + by_gpu) % len(HOOKS)]
     variant, _ = choose_variant(layout, gpu, (rows,) * batch, False, hooks)
     assert_compiles("attend.cu", arch, defines(layout, hooks, **variant._asdict()))
-    if variant.tensor_cores and not layout.values_in_keys:
+    if variant.tensor_cores and max(key_dim, value_dim) <= 256:
         for kernel in (choose_prefill(layout, gpu), choose_weights(layout)):
             assert_compiles(kernel.source, arch, defines(layout, hooks, **kernel.shape))
     assert_compiles("store.cu", arch, defines(layout))
@@ -104,7 +105,7 @@ def test_cupy_imports_under_a_home_that_cannot_be_written(tmp_path, monkeypatch)
 
 def test_every_variant_fits_its_gpu():
     dims = range(16, 257, 16)
-    shapes = [*itertools.product(dims, dims), (576, 512), (576, 16), (272, 272), (384, 256)]
+    shapes = [*itertools.product(dims, dims), (576, 512), (576, 16), (272, 272), (384, 256), (512, 512), (64, 512)]
     for dtype, shape, gpu in itertools.product(DTYPES, shapes, GPUS.values()):
         layout = layout_of(dtype, *shape)
         for rows, (batch, stripes) in itertools.product((1, 4, 8, 16), [(1, 0), (128, 0), (1, 128)]):
@@ -112,7 +113,7 @@ def test_every_variant_fits_its_gpu():
             assert variant.shared_bytes(layout, gpu) + STATIC_SHARED_BYTES <= gpu.shared_bytes, (vars(layout), variant)
             assert variant.rows * layout.state_width <= MOST_UNIT_FLOATS
             assert variant.max_batch <= 32 * variant.warps
-        if uses_tensor_cores(layout, gpu, portable=False) and not layout.values_in_keys:
+        if uses_tensor_cores(layout, gpu, portable=False) and max(shape) <= 256:
             assert choose_prefill(layout, gpu).shared_bytes <= gpu.shared_bytes
             assert choose_weights(layout).shared_bytes <= gpu.shared_bytes
 

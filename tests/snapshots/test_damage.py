@@ -43,7 +43,7 @@ def test_a_damaged_part_is_refused_by_name(start, state, rng):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda text: text.replace('"format": 1', '"format": 3'), "has format 3.*upgrade"),
+        (lambda text: text.replace('"format": 1', '"format": 4'), "has format 4.*upgrade"),
         (lambda text: text.replace('"length": 100', '"length": 101'), "checksum does not match"),
         (lambda text: text[:-9], "damaged"),
         (lambda text: "", "damaged"),

@@ -9,6 +9,7 @@ import safetensors.numpy
 from support import DTYPES, ROOT, assert_exact, contents, filled, grow, refused, step_for, tokens_for, used_bytes
 
 import treedecode
+from treedecode.api import marks
 
 SHAPES = [
     *({"dtype": dtype, "layers": 2} for dtype in DTYPES),
@@ -138,3 +139,31 @@ def test_refusals_change_nothing(start, rng):
 def test_metadata_that_would_not_come_back_is_refused(start, rng, metadata, cause):
     with start() as store, refused(naming=cause):
         filled(store, rng, 0, metadata=metadata)
+
+
+def assert_has_the_marks_of_format_3(seq):
+    values = (np.arange(200 * 4, dtype=np.float32).reshape(200, 1, 4) % 127) - 63
+    assert [point.length for point in marks.points(seq)] == [70, 140, 200]
+    for length in (70, 140):
+        fork, state = seq.fork(length), marks.marked_state(seq, length)
+        np.testing.assert_array_equal(fork.read(0)[0], values[:length])
+        np.testing.assert_array_equal(fork.read(1, length - 5)[1], -values[length - 5 : length])
+        np.testing.assert_array_equal(state.read()[0], values[:3] + length)
+        fork.free()
+        state.free()
+
+
+def test_format_3_still_opens_and_its_marks_are_shared(start, state):
+    """The files in tests/data/format-3 are never written again."""
+    shutil.copytree(ROOT / "tests" / "data" / "format-3", state)
+    with start(3) as store:
+        seq = store.load("marked", name="first")
+        assert_has_the_marks_of_format_3(seq)
+        seq.fork(name="second")
+        used = sum(used_bytes(store))
+    with start(restore=True) as store:
+        assert sum(used_bytes(store)) <= used
+        for name in store.names():
+            assert_has_the_marks_of_format_3(seq := store.open(name))
+            seq.free()
+        assert not any(used_bytes(store))

@@ -80,7 +80,7 @@ BAD_CALLS = [
     ("k must hold one entry for each", lambda store, seq: store.decode([seq], [Q], [K, K], [K])),
     ("seqs must be a list", lambda store, seq: store.decode(seq, [Q], [K], [K])),
     ("q of a batch must be", lambda store, seq: store.decode([seq], Q, [K], [K])),
-    ("head_dim must be .* to 256", lambda store, seq: store.create(kv_heads=1, head_dim=257, dtype="float32")),
+    ("head_dim must be .* to 512", lambda store, seq: store.create(kv_heads=1, head_dim=513, dtype="float32")),
     ("dtype must be one of", lambda store, seq: store.create(kv_heads=1, head_dim=1, dtype="float64")),
     ("dtype must be one of", lambda store, seq: store.create(kv_heads=1, head_dim=1, dtype=HUGE)),
     ("did you mean layers", lambda store, seq: store.create(kv_heads=1, head_dim=1, dtype="float32", layer=2)),

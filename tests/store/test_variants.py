@@ -69,7 +69,9 @@ def test_8_bit_scales_on_every_path(store, dtype, dims, queries):
     assert out[:, 0, 0] == pytest.approx(731.06, rel=0.01)
 
 
-GEOMETRIES = st.sampled_from([(128, 128, False), (64, 64, False), (40, 24, False), (192, 128, False), (576, 512, True)])
+GEOMETRIES = st.sampled_from(
+    [(128, 128, False), (64, 64, False), (40, 24, False), (192, 128, False), (512, 512, False), (576, 512, True)]
+)
 CHOSEN = st.sets(st.sampled_from(OPTIONS))
 
 

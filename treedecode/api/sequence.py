@@ -126,10 +126,15 @@ class Sequence:
             number = self._driver.fork(self._number, length, name, text, checks.flag("replace", replace))
         return Sequence(self._driver, self._lock, Handle(number, self._geometry, text or self._handle.metadata), name)
 
-    def reserve(self, tokens: int) -> None:
-        """Allocates room for `tokens` more tokens in every layer. Call it before capturing `decode` in a CUDA graph."""
+    def reserve(self, tokens: int, *, at_once: int | None = None) -> None:
+        """Allocates room for `tokens` more tokens in every layer. Call it before capturing `decode` in a CUDA graph.
+
+        Layers with `retain` get room for at most `at_once` tokens, since they free as much as they take.
+        """
+        # A service of an earlier release does not know the field.
+        limit = {} if at_once is None or not self.retain else {"at_once": token_count("at_once", at_once)}
         with self._lock:
-            self._driver.reserve(self._number, token_count("tokens", tokens))
+            self._driver.reserve(self._number, token_count("tokens", tokens), **limit)
 
     def save(self, snapshot: str) -> None:
         """Writes a snapshot to the state directory, and atomically replaces any earlier one of that name."""

@@ -1,5 +1,6 @@
 """A rank's record of one sequence: its geometry, its name and its shards."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,29 @@ import numpy as np
 from ..api.geometry import Geometry
 from ..kernels.abi import PAGE_TOKENS
 from .shard import Shard
+
+
+@dataclass(eq=False)
+class Mark:
+    """What a sequence needs to go back to `length`. Forks share it, and it never changes."""
+
+    length: int
+    windows: "Record | None"  # The layers with `retain`, as they were then. Its other layers are empty.
+    state: "Record | None"  # Whatever the caller keeps outside the cache, such as the state of recurrent layers.
+    holders: int = 1
+
+    @property
+    def records(self) -> list["Record"]:
+        return [record for record in (self.windows, self.state) if record]
+
+    def share(self) -> "Mark":
+        self.holders += 1
+        return self
+
+    def release(self) -> None:
+        self.holders -= 1
+        for record in () if self.holders else self.records:
+            record.release()
 
 
 class Record:
@@ -19,6 +43,7 @@ class Record:
         self.torn_at = 0  # If a checkpoint caught the first layers ahead of the rest, this is their length.
         self.plan: Any = None  # This is the planned step that holds it, until any other call touches it.
         self.own_heads, self.visible = False, geometry  # `visible` is the geometry of the arrays in its calls.
+        self.marks: list[Mark] = []  # The shortest comes first.
         self.set_shards(shards)
 
     def keep_to_own_heads(self) -> None:
@@ -57,13 +82,39 @@ class Record:
         self.set_shards(joined)
 
     def fork(self, length: int, name: str | None) -> "Record":
-        fork = Record(
-            self.geometry, [shard.fork(min(shard.length, length)) for shard in self.shards], name, self.metadata
-        )
+        shards = [shard.fork(min(shard.length, length)) for shard in self.shards_for(length)]
+        fork = Record(self.geometry, shards, name, self.metadata)
         fork.torn_at = min(self.torn_at, length)
+        fork.marks = [mark.share() for mark in self.marks if mark.length <= length]
         if self.own_heads and name is None:
             fork.own_heads, fork.visible = True, self.visible
         return fork
+
+    def retained(self, shard: Shard) -> int | None:
+        return self.geometry.retain[shard.layers[0]] if self.geometry.retain else None
+
+    def shards_for(self, length: int) -> list[Shard]:
+        """Returns the shards that reach furthest back from `length`. Those with `retain` may be a mark's."""
+        windows = next((mark.windows for mark in self.marks if mark.length >= length), None)
+        if not windows or length >= self.shards[0].length:
+            return self.shards
+        own = [shard for shard in self.shards if not self.retained(shard)]
+        return sorted([*own, *filter(self.retained, windows.shards)], key=lambda shard: shard.layers)
+
+    def prepare_truncation(self, length: int) -> None:
+        """Gets back the dropped tokens that a mark has kept, and drops the later marks."""
+        before = self.shards
+        sources = self.shards_for(length)
+        if sources is not before or not length:
+            self.set_shards([s if s in before and (length or not s.kept_from) else s.fork(length) for s in sources])
+            for shard in (shard for shard in before if shard not in self.shards):
+                shard.release_beyond(0)
+        self.unmark([mark for mark in self.marks if mark.length > length])
+
+    def unmark(self, marks: list[Mark]) -> None:
+        self.marks = [mark for mark in self.marks if mark not in marks]
+        for mark in marks:
+            mark.release()
 
     def describe(self) -> dict[str, Any]:
         """Returns a summary in which `bytes` counts the keys and values on all ranks, even those that forks share."""
@@ -75,14 +126,15 @@ class Record:
     def release(self) -> None:
         for shard in self.shards:
             shard.release_beyond(0)
+        self.unmark(self.marks)
 
     def drop_old_tokens(self, shard: Shard, undoable: bool = False) -> None:
         """Applies `retain`. With `undoable`, the pages stay until the last layer has had its tokens too, or until this
         one gets more. A checkpoint taken in between can then still go back to where all layers agree."""
-        retain, last = self.geometry.retain, self.by_layer[-1]
-        if not retain:
+        last = self.by_layer[-1]
+        if not self.geometry.retain:
             return
-        if tokens := retain[shard.layers[0]]:
+        if tokens := self.retained(shard):
             shard.keep_last(tokens, undoable and shard.length > last.length)
         if undoable and shard is last:
             for earlier in self.shards:

@@ -139,6 +139,8 @@ class Shard:
 
     def fork(self, length: int) -> "Shard":
         fork = Shard(self.pool, self.layout, self.placement.cut_to(divide_up(length, PAGE_TOKENS)), self.layers)
+        if not length:  # An empty shard has dropped nothing.
+            return fork
         fork.length = fork.writable = length
         fork._extend_positions(length)
         fork.blocks.write(0, self.blocks.values[:, : self.layout.blocks_for(fork.positions.size)])

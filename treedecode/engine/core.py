@@ -6,6 +6,7 @@ from typing import Any
 
 from ..kernels.abi import BLOCK_BYTES
 from .operations.attention import Attention
+from .operations.marks import Marks
 from .operations.partitions import Partitions
 from .operations.plans import Plans
 from .operations.sequences import Sequences
@@ -14,7 +15,7 @@ from .operations.uploads import Uploads
 from .rank import operation
 
 
-class Core(Sequences, Uploads, Attention, Plans, Partitions, Transfers):
+class Core(Sequences, Marks, Uploads, Attention, Plans, Partitions, Transfers):
     _closed = False
 
     @operation

@@ -54,7 +54,7 @@ def check_kept(action: str, position: int, shard: Shard) -> None:
 
 
 def check_within(action: str, length: int, record: Record) -> None:
-    for shard in record.shards:
+    for shard in record.shards_for(length) if length else ():
         check_kept(action, length, shard)
     longest = max(shard.length for shard in record.shards)
     if length > longest:

@@ -7,7 +7,7 @@ from pathlib import Path
 from .. import checks
 from ..cache.admission import Admission
 from ..cache.pool import Memory
-from ..cache.record import Record
+from ..cache.record import Mark, Record
 from ..comm.mesh import Mesh
 from ..errors import InvalidRequest, SnapshotError
 from ..sizes import format_size
@@ -90,14 +90,22 @@ class Storage:
         room = [entry.name for entry in entries], sum(len(entry.layers) for entry in entries)
         self._catalog.check_room(*room)
         records = [self._new_record(entry, mesh) for entry in entries]
+        marks = {mark.number: self._new_mark(mark, mesh) for mark in manifest.marks_of(entries)}
+        marked = [held for mark in marks.values() for held in mark.records]
         try:
-            saved = yield from loading.load(entries, records, directory, self._admission)
+            saved = yield from loading.load(manifest.with_marked(entries), records + marked, directory, self._admission)
             self._catalog.check_room(*room)  # Other clients may have taken the names or the room meanwhile.
         except BaseException:
-            for record in records:
+            for record in records + marked:
                 record.release()
             raise
+        for entry, record in zip(entries, records, strict=True):
+            record.marks = [marks[mark.number].share() for mark in entry.marks]
         return [self._catalog.add(record) for record in records], saved
+
+    def _new_mark(self, mark: manifest.MarkEntry, mesh: Mesh | None) -> Mark:
+        windows = self._new_record(mark.windows, mesh) if mark.windows else None
+        return Mark(mark.length, windows, self._new_record(mark.state, None) if mark.state else None, holders=0)
 
     def _new_record(self, entry: manifest.Entry, mesh: Mesh | None) -> Record:
         if mesh and any(shape.kv_heads % mesh.head_groups for shape in entry.geometry.shapes):

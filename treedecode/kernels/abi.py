@@ -13,7 +13,8 @@ STATE_MAX, STATE_DENOMINATOR, STATE_SIGNATURE, STATE_TRAILER = 0, 1, 2, 4
 ADVANCING = 1
 STRIPES = 128
 MAX_PEERS = 16
-MAX_DIM = 256
+MAX_DIM = 512
+WIDE_DIM = 256  # GPU kernels treat heads of more dims as wide, and prefill them as they decode.
 MAX_LATENT_DIMS = 576, 512  # These limit the key and the value dims with `values_in_keys`.
 
 COMBINE_OK, COMBINE_TIMED_OUT, COMBINE_MISMATCH, COMBINE_PEER_LEFT, COMBINE_NODE_TIMED_OUT = range(5)

@@ -28,15 +28,16 @@ def fitting(entries: list[Entry], worth_of: Worth, mesh: Mesh, blocks: int) -> l
     if count:
         return kept
     best, room = next(entry for entry in entries if entry.name == names[0]), blocks - _blocks(kept, mesh)
-    lengths = range(PAGE_TOKENS, best.layers[0].length + PAGE_TOKENS, PAGE_TOKENS)
-    pages = bisect.bisect(lengths, room, key=lambda tokens: _blocks([manifest.alone(best, tokens)], mesh))
-    return kept + [manifest.alone(best, pages * PAGE_TOKENS)] * bool(pages)
+    pages = range(PAGE_TOKENS, best.layers[0].length + PAGE_TOKENS, PAGE_TOKENS)
+    lengths = [mark.length for mark in best.marks] if best.marks or best.reach else pages
+    count = bisect.bisect(lengths, room, key=lambda tokens: _blocks([manifest.alone(best, tokens)], mesh))
+    return [*kept, manifest.alone(best, lengths[count - 1])] if count else kept
 
 
 def _blocks(entries: list[Entry], mesh: Mesh) -> int:
     """Returns the most that a rank needs. A layer that shares a prefix copies the block in which that ends."""
     total = 0
-    for entry in entries:
+    for entry in manifest.with_marked(entries):
         groups = 1 if any(shape.kv_heads % mesh.head_groups for shape in entry.geometry.shapes) else mesh.head_groups
         shards = mesh.shard_counts[0] * mesh.head_groups // groups
         for shape, layer in zip(entry.geometry.shapes, entry.layers, strict=True):

@@ -3,20 +3,21 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
 
 from .. import checks
 from ..api.geometry import MAX_HEADS, MAX_TOKENS, Geometry
+from ..api.marks import MOST_MARKS, Point, reach_of
 from ..api.metadata import metadata_text
 from ..cache.record import Record
 from ..errors import InvalidRequest, SnapshotError
 from ..kernels.abi import PAGE_TOKENS
 from ..kernels.layout import divide_up
 
-FORMAT = 2  # adds layers that differ in heads or dims
+FORMAT = 3  # Format 2 added layers that differ in heads or dims, and 3 added marks.
 MAX_BYTES = 1 << 30
 MAX_PAGES = MAX_TOKENS // PAGE_TOKENS
 PART_NAME = re.compile(r"[0-9a-f]{16}-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
@@ -71,12 +72,25 @@ class Layer:
 
 
 @dataclass
+class MarkEntry:
+    number: int  # Sequences that share a mark list it with the same number.
+    length: int
+    windows: "Entry | None"
+    state: "Entry | None"
+
+    @property
+    def entries(self) -> list["Entry"]:
+        return [entry for entry in (self.windows, self.state) if entry]
+
+
+@dataclass
 class Entry:
     name: str | None
     geometry: Geometry
     metadata: str
     first_rank: int
     layers: list[Layer]
+    marks: list[MarkEntry] = field(default_factory=list)
 
     @classmethod
     def of(cls, record: Record) -> "Entry":
@@ -84,9 +98,29 @@ class Entry:
         layers = [Layer(shard.length, shard.held_from, []) for shard in record.by_layer]
         return cls(record.name, record.geometry, record.metadata, record.shards[0].placement.first_rank, layers)
 
+    @property
+    def reach(self) -> int:
+        return reach_of(self.geometry, [layer.kept_from for layer in self.layers])
+
+    def points(self) -> list[Point]:
+        """Returns what `marks.points` would for the loaded sequence."""
+        marks = [Point(mark.length, mark.windows.reach if mark.windows else 0) for mark in self.marks]
+        return [*marks, Point(min(layer.length for layer in self.layers), self.reach)]
+
+
+def marks_of(entries: list[Entry]) -> list[MarkEntry]:
+    """Lists a shared mark once."""
+    return list({mark.number: mark for entry in entries for mark in entry.marks}.values())
+
+
+def with_marked(entries: list[Entry]) -> list[Entry]:
+    """Appends the sequences that the marks hold."""
+    return entries + [entry for mark in marks_of(entries) for entry in mark.entries]
+
 
 def files_of(entries: list[Entry]) -> set[str]:
-    return {name for entry in entries for layer in entry.layers for run in layer.runs for name in run.files()}
+    layers = (layer for entry in with_marked(entries) for layer in entry.layers)
+    return {name for layer in layers for run in layer.runs for name in run.files()}
 
 
 def selected(entries: list[Entry], is_wanted: Callable[[Entry], bool]) -> list[Entry]:
@@ -115,11 +149,14 @@ def selected(entries: list[Entry], is_wanted: Callable[[Entry], bool]) -> list[E
 
 def alone(entry: Entry, tokens: int | None = None) -> Entry:
     """Returns a copy that shares nothing, with only so many tokens."""
-    layers = []
-    for layer in entry.layers:
-        length = layer.length if tokens is None else min(tokens, layer.length)
+    layers, tokens = [], MAX_TOKENS if tokens is None else tokens
+    windows = next((mark.windows for mark in entry.marks if mark.length >= tokens), None)
+    for number, layer in enumerate(entry.layers):
+        if windows and windows.layers[number].length:
+            layer = windows.layers[number]
+        length = min(tokens, layer.length)
         layers.append(Layer(length, layer.kept_from, [run for run in layer.runs if run.start * PAGE_TOKENS < length]))
-    return replace(entry, layers=layers)
+    return replace(entry, layers=layers, marks=[mark for mark in entry.marks if mark.length <= tokens])
 
 
 def loading_order(entries: list[Entry]) -> list[tuple[int, int]]:
@@ -130,16 +167,21 @@ def loading_order(entries: list[Entry]) -> list[tuple[int, int]]:
 
 def encode(entries: list[Entry]) -> bytes:
     """Encodes one sequence at a time, because one long JSON call would hold the GIL and stall the server's thread."""
-    plain = (
-        vars(entry) | {"geometry": entry.geometry.as_dict(), "metadata": json.loads(entry.metadata)}
-        for entry in entries
-    )
-    texts = [(json.dumps(fields, default=vars), _canonical(fields)) for fields in plain]
+    texts = [(json.dumps(fields, default=vars), _canonical(fields)) for fields in map(_plain, entries)]
     digest = xxhash.xxh3_64_hexdigest(f"[{','.join(canonical for _, canonical in texts)}]".encode())
     sequences = ", ".join(text for text, _ in texts)
-    # Where the older format can say it all, it is written, so that older versions can read the snapshot too.
-    version = FORMAT if any(len(set(entry.geometry.shapes)) > 1 for entry in entries) else 1
+    # Where an older format can say it all, it is written, so that older versions can read the snapshot too.
+    version = max((3 if e.marks else 2 if len(set(e.geometry.shapes)) > 1 else 1 for e in entries), default=1)
     return f'{{"format": {version}, "checksum": "{digest}", "sequences": [{sequences}]}}'.encode()
+
+
+def _plain(entry: Entry) -> dict[str, Any]:
+    fields = vars(entry) | {"geometry": entry.geometry.as_dict(), "metadata": json.loads(entry.metadata)}
+    marks = [
+        {key: _plain(value) if isinstance(value, Entry) else value for key, value in vars(mark).items()}
+        for mark in fields.pop("marks")
+    ]
+    return fields | {"marks": marks} if marks else fields
 
 
 def _canonical(value: Any) -> str:
@@ -171,7 +213,7 @@ def _list(values: Any) -> list[Any]:
     return values
 
 
-def _entry(name: Any, geometry: Any, metadata: Any, first_rank: Any, layers: Any) -> Entry:
+def _entry(name: Any, geometry: Any, metadata: Any, first_rank: Any, layers: Any, marks: Any = None) -> Entry:
     shape = Geometry.parse(**geometry)
     if len(_list(layers)) != shape.layers:
         raise ValueError(f"it lists {len(layers)} of {shape.layers} layers")
@@ -180,7 +222,24 @@ def _entry(name: Any, geometry: Any, metadata: Any, first_rank: Any, layers: Any
     by_layer = zip(shape.shapes, entry.layers, strict=True)
     if any(sizes.kv_heads % run.head_groups for sizes, layer in by_layer for run in layer.runs):
         raise ValueError("a run's head groups do not divide the KV heads")
+    entry.marks = [_mark(entry, **fields) for fields in ([] if marks is None else _list(marks))]
+    lengths = [mark.length for mark in entry.marks]
+    if lengths != sorted(set(lengths)) or len(lengths) > MOST_MARKS:
+        raise ValueError("its marks are out of order or too many")
     return entry
+
+
+def _mark(owner: Entry, number: Any, length: Any, windows: Any, state: Any) -> MarkEntry:
+    length = checks.integer("a mark's length", length, 0, min(layer.length for layer in owner.layers))
+    held = (None if fields is None else _entry(**fields) for fields in (windows, state))
+    mark = MarkEntry(checks.integer("a mark's number", number, 0, 1 << 30), length, *held)
+    if any(entry.marks or any(layer.shares for layer in entry.layers) for entry in mark.entries):
+        raise ValueError("a mark has marks or shared layers")
+    found = mark.windows and (mark.windows.geometry, [layer.length for layer in mark.windows.layers])
+    retain = owner.geometry.retain
+    if found != (retain and (owner.geometry, [length if count else 0 for count in retain])):
+        raise ValueError("a mark does not hold the layers that drop tokens")
+    return mark
 
 
 def _layer(length: Any, kept_from: Any, runs: Any, shares: Any) -> Layer:
@@ -210,6 +269,9 @@ def _run(stem: Any, start: Any, pages: Any, checksums: Any, head_groups: Any = 1
 def _check_together(entries: list[Entry]) -> None:
     if len({entry.name for entry in entries}) < len(entries):
         raise ValueError("two sequences have one name")
+    marks = {mark.number: mark for mark in marks_of(entries)}
+    if any(mark != marks[mark.number] for entry in entries for mark in entry.marks):
+        raise ValueError("two marks have one number")
     for index, entry in enumerate(entries):
         for number, layer in enumerate(entry.layers):
             if not layer.shares:

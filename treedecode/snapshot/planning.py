@@ -9,7 +9,7 @@ from ..cache.lineage import Prefixes
 from ..cache.record import Record
 from ..cache.shard import Shard
 from ..kernels.abi import PAGE_TOKENS
-from .manifest import Entry, Layer, Run, loading_order
+from .manifest import Entry, Layer, MarkEntry, Run, loading_order, with_marked
 from .transfer import Tick
 
 FEW_RUNS = 16
@@ -35,6 +35,19 @@ def plan_save(records: list[Record], stem: str, on_disk: Prefixes[Layer], intact
     return plan
 
 
+def _describe(records: list[Record]) -> tuple[list[Entry], list[Record]]:
+    """Returns their entries, and the records that their marks hold, in the order of `with_marked`."""
+    marks = dict.fromkeys(mark for record in records for mark in record.marks)
+    described = {
+        mark: MarkEntry(number, mark.length, *(Entry.of(x) if x else None for x in (mark.windows, mark.state)))
+        for number, mark in enumerate(marks)
+    }
+    entries = [Entry.of(record) for record in records]
+    for entry, record in zip(entries, records, strict=True):
+        entry.marks = [described[mark] for mark in record.marks]
+    return entries, [held for mark in marks for held in mark.records]
+
+
 class SavePlan:
     """The new manifest's entries and the runs to write. Every rank computes the same plan."""
 
@@ -42,19 +55,22 @@ class SavePlan:
         self, records: list[Record], stem: str, on_disk: Prefixes[Layer], reusable: Callable[[Run], bool], tick: Tick
     ) -> None:
         self._stem, self._on_disk, self._reusable = stem, on_disk, reusable
-        self.entries = [Entry.of(record) for record in records]
+        self.entries, marked = _describe(records)
+        records, entries = records + marked, with_marked(self.entries)
         self.writes: list[Write] = []
         self.layers: Prefixes[Layer] = Prefixes()
         holders: Prefixes[int] = Prefixes()
-        for index, number in loading_order(self.entries):
+        for index, number in loading_order(entries):
             tick()
-            shard, layer = records[index].by_layer[number], self.entries[index].layers[number]
+            shard, layer = records[index].by_layer[number], entries[index].layers[number]
             tokens, holder = holders.longest(shard.branches[0], shard.length)
-            if holder is not None and tokens > layer.kept_from:
+            is_listed = index < len(self.entries)  # What a mark holds has no index by which it could share.
+            if is_listed and holder is not None and tokens > layer.kept_from:
                 layer.shares = holder, tokens
             for piece, following in itertools.pairwise([*self._pieces(shard, layer), Piece(layer.pages.stop)]):
                 layer.runs += [piece.run] if piece.run else self._new_runs(shard, piece.start, following.start)
-            holders.add(shard.branches[0], shard.length, index)
+            if is_listed:
+                holders.add(shard.branches[0], shard.length, index)
             self.layers.add(shard.branches[0], shard.length, layer)
 
     def _pieces(self, shard: Shard, layer: Layer) -> list[Piece]:
@@ -95,7 +111,7 @@ class SavePlan:
         """Returns the stems of the runs in which over half of the pages were truncated or dropped. Rewriting their
         other pages keeps the directory within twice the size of the live data."""
         used: dict[tuple[str, int], set[range]] = collections.defaultdict(set)
-        for entry in self.entries:
+        for entry in with_marked(self.entries):
             for layer in entry.layers:
                 for run, pages in layer.served_pages():
                     used[run.stem, run.pages].add(pages)

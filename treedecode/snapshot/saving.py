@@ -30,7 +30,8 @@ class Saved:
 def frozen_fork(record: Record) -> Record:
     """Saving from a fork lets writers carry on. Snapshots are written layer by layer."""
     frozen = record.fork(MAX_TOKENS, record.name)
-    frozen.split()
+    for each in (frozen, *(held for mark in frozen.marks for held in mark.records)):
+        each.split()
     return frozen
 
 

@@ -45,7 +45,8 @@ class Prefill:
         self.kernel = functools.cache(self._new_kernel)
 
     def has_kernel(self, layout: Layout) -> bool:
-        return uses_tensor_cores(layout, self._gpu, self._decode.kernels.portable) and layout.head_dim <= abi.MAX_DIM
+        is_wide = max(layout.stored_dims) > abi.WIDE_DIM
+        return uses_tensor_cores(layout, self._gpu, self._decode.kernels.portable) and not is_wide
 
     def suits(self, rows: int, layout: Layout) -> bool:
         return rows > MOST_DECODE_ROWS * layout.kv_heads and self.has_kernel(layout)

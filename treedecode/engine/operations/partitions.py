@@ -3,10 +3,10 @@
 from typing import Any
 
 from ...api.driver import Handle
-from ...api.geometry import Geometry
+from ...api.geometry import MAX_TOKENS, Geometry
 from ...api.tensors import Tensor
 from ...cache.admission import Claim
-from ...cache.record import Record
+from ...cache.record import Mark, Record
 from ...cache.relayout import copy_layer
 from ...comm.groups import Axes
 from ...comm.host import HostGroup
@@ -55,12 +55,14 @@ class Partitions(Rank):
         self.enter("adopt")
         record = self.record(sequence)
         if record.mesh is not mesh:
-            self._move(record, self.catalog.new_record(record.geometry, None, "", sequence, mesh))
+            self._move(record, mesh, sequence)
         record.keep_to_own_heads()
         return self.catalog.handle(sequence)
 
-    def _move(self, record: Record, moved: Record) -> None:
-        pairs = list(zip(record.split(), moved.split(), strict=True))
+    def _move(self, record: Record, mesh: Mesh, first_rank: int) -> None:
+        sources = [record, *(mark.windows for mark in record.marks if mark.windows)]
+        moved = {old: self.catalog.new_record(old.geometry, None, "{}", first_rank, mesh) for old in sources}
+        pairs = [pair for old, new in moved.items() for pair in zip(old.split(), new.split(), strict=True)]
         for source, target in pairs:
             target.skip_to(source.kept_from)
         self.admission.admit([Claim(new, old.kept_from // PAGE_TOKENS * PAGE_TOKENS, old.length) for old, new in pairs])
@@ -68,8 +70,13 @@ class Partitions(Rank):
         for source, target in pairs:
             copy_layer(source, target, self.topology)
             target.length = source.length
+        marks = [
+            Mark(mark.length, mark.windows and moved[mark.windows], mark.state and mark.state.fork(MAX_TOKENS, None))
+            for mark in record.marks
+        ]
         record.release()
-        record.set_shards(moved.shards)
+        record.set_shards(moved[record].shards)
+        record.marks = marks
 
     def spare_cache_bytes(self) -> int:
         """A cache whose size was left to the engine can give up the part beyond its last block in use."""

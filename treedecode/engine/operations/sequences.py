@@ -54,6 +54,7 @@ class Sequences(Rank):
         self.enter("truncate")
         record = self.record(sequence)
         check_within("truncate to", length, record)
+        record.prepare_truncation(length)
         # What was reserved stays usable, but shrinks to the amount asked for.
         longer = [shard for shard in record.shards if shard.length > length]
         claims = [Claim(shard, length, min(shard.reserved, length + record.reservation)) for shard in longer]
@@ -85,15 +86,17 @@ class Sequences(Rank):
         return self.catalog.add(fork)
 
     @bookkeeping
-    def reserve(self, sequence: int, tokens: int) -> None:
+    def reserve(self, sequence: int, tokens: int, at_once: int | None = None) -> None:
         self.enter("reserve")
         record = self.record(sequence)
         for shard in record.shards:
             record.drop_old_tokens(shard)  # Graph replays cannot do this.
-        self.admission.admit([claim for shard in record.shards for claim in claims_for(shard, tokens, None)])
+        windowed = tokens if at_once is None else min(tokens, at_once)
+        counts = {shard: windowed if record.retained(shard) else tokens for shard in record.shards}
+        self.admission.admit([claim for shard, count in counts.items() for claim in claims_for(shard, count, None)])
         record.reservation = tokens
-        for shard in record.shards:
-            shard.reserved = shard.length + tokens
+        for shard, count in counts.items():
+            shard.reserved = shard.length + count
             shard.release_beyond(shard.reserved)
         self.backend.memory.synchronize()  # A replay on any stream may follow.
 

@@ -14,7 +14,7 @@ constexpr int TILE_BYTES = SCALES_OFFSET + (QUANTIZED ? TILE_TOKENS * 8 : 0);
 constexpr int BLOCK_TILES = BLOCK_BYTES / TILE_BYTES;
 constexpr int STATE_WIDTH = VALUE_DIM + STATE_TRAILER;
 constexpr int CHUNK_DIMS = 16 / ITEM_BYTES;  // The widest load covers this many dims.
-constexpr bool WIDE = KEY_DIM > 256;          // A whole tile does not fit a warp's registers.
+constexpr bool WIDE = KEY_DIM > 256 || VALUE_DIM > 256;  // A whole tile does not fit a warp's registers.
 constexpr bool HALF_QUERIES = DTYPE != BFLOAT16;  // Tensor cores get float16, in which 8-bit codes are exact.
 static_assert(KEY_DIM % 16 == 0 && VALUE_DIM % 16 == 0 && BLOCK_TILES > 0);
 

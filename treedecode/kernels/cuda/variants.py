@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..abi import DTYPE_CODES, MAX_DIM, PAGE_TILES, STEP_MASKINGS, STEP_SEQUENCES
+from ..abi import DTYPE_CODES, PAGE_TILES, STEP_MASKINGS, STEP_SEQUENCES, WIDE_DIM
 from ..layout import Layout, divide_up
 
 SMALL_BATCH = 16  # Small batches get their own kernel, because a launch copies all parameters, used or not.
@@ -83,7 +83,7 @@ def choose_variant(
     max_batch = 1 if grid else SMALL_BATCH if len(head_rows) <= SMALL_BATCH else large_batch
 
     large_states = rows * layout.state_width > 1100  # The states of 16 warps would not fit Ada's shared memory.
-    wide = layout.head_dim > MAX_DIM
+    wide = max(layout.stored_dims) > WIDE_DIM
     warps = 8 if wide or (tensor_cores and (large_states or _needs_many_registers(layout, rows))) else 16
     if copy_engine:
         in_flight = SINGLE_BYTES_IN_FLIGHT if grid or rows == 16 else BATCH_BYTES_IN_FLIGHT

@@ -173,6 +173,8 @@ class Dispatcher:
         result = self.run_on_all_ranks(request)
         if name in ("create", "fork") and request.arguments["name"] is None:
             session.unnamed.add(result)
+        elif name == "marked_state":
+            session.unnamed.add(result.number)
         elif name == "free":
             session.unnamed.discard(request.sequences[0])
         elif name == "stats":
