@@ -6,6 +6,7 @@ import pytest
 from support import HAS_GPU
 
 import treedecode
+from treedecode.cache import footprint
 from treedecode.kernels.cpu.attend import supported_instruction_sets
 
 # Under mpirun every rank must draw the same examples.
@@ -99,3 +100,9 @@ def store(shared_store, monkeypatch):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def little_slack(monkeypatch):
+    """Windowed layers then drop tokens even in a short text."""
+    monkeypatch.setattr(footprint, "SLACK_TOKENS", 8)

@@ -34,6 +34,7 @@ def test_five_cpu_ranks_on_one_node():
 @needs_transformers
 def test_cut_weights_on_uneven_nodes():
     chosen = "(not test_each_family or gemma2 or deepseek_v3 or gpt2 or qwen3_moe) and not int8"
+    chosen += " and (not long_context or qwen3_5 or falcon_h1 or gemma3n or llama4 or kimi or phi3 or mistral3)"
     on_ranks(3, "mpi and not gpu", "--ranks-per-node=2", "-k", chosen, CUT_WEIGHTS)
 
 

@@ -1,6 +1,7 @@
 """The flags of `Engine`, `spawn` and the service. One entry here gives a flag its default, its check and its help."""
 
 # ruff: noqa: RUF009
+import json
 import os
 import re
 from collections.abc import Callable
@@ -69,6 +70,18 @@ def api_key_in_environment() -> str | None:
 
 def api_key_of(settings: "ServiceSettings") -> str | None:
     return settings.api_key or api_key_in_environment()
+
+
+def parse_rope_scaling(text: str | None) -> Any:
+    """The model's configuration decides which keys are right."""
+    try:
+        return None if text is None else dict(**json.loads(text))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidRequest(f"--rope-scaling must be a JSON object, not {checks.shown(text)}") from error
+
+
+def _rope_scaling(name: str, value: Any) -> str:
+    return json.dumps(parse_rope_scaling(value))
 
 
 def _cache_size(name: str, value: Any) -> int:
@@ -145,6 +158,9 @@ class ServiceSettings(Settings):
     )
     model: str | None = flag(None, _text, "Serve this model, a folder or a name on the Hugging Face hub.")
     revision: str | None = flag(None, _text, "The model's branch, tag or commit on the hub.")
+    rope_scaling: str | None = flag(
+        None, _rope_scaling, 'A change to the RoPE, as in {"rope_type": "yarn", "factor": 4}.'
+    )
     served_model_name: str | None = flag(None, _text, "The name by which clients ask for the model.", "--model")
     http_port: int | None = flag(None, _between(0, 65535), "The port of the HTTP API.", "any free port")
     api_key: str | None = flag(

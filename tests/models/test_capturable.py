@@ -7,8 +7,8 @@ from tiny import FAMILIES, new_model, prompt
 import treedecode
 from treedecode.transformers import attach
 from treedecode.transformers.capturable import as_in_a_graph
-from treedecode.transformers.compatibility import dry_run
 from treedecode.transformers.norms import with_fused_norms
+from treedecode.transformers.traits import dry_run
 
 OTHER_NORMS = ("gemma2", "gemma3_text", "gpt_oss", "gpt2")
 
@@ -33,10 +33,10 @@ def test_the_logits_stay_and_the_model_is_put_back(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_value_is_read_back_within_a_step(family):
     model, ids = new_model(family), prompt(1)
-    with treedecode.Engine(device="cpu", cache_size="8MiB") as engine, attach(model, engine):
-        settings = model.config.to_dict()
+    with treedecode.Engine(device="cpu", cache_size="8MiB") as engine, attach(model, engine) as cache:
+        settings, state = model.config.to_dict(), cache.traits.recurrence.zeros(1)
         with torch.profiler.profile() as profile:
-            as_in_a_graph(model, lambda: dry_run(model, ids, ids, 5))
+            as_in_a_graph(model, lambda: dry_run(model, ids, ids, cache.stand_in(5, state)))
     operations = {event.name for event in profile.events()}
     assert "aten::embedding" in operations
     assert not operations & {"aten::item", "aten::nonzero"}

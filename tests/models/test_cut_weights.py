@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 
+import long_context
 import numpy as np
 import pytest
 import torch
@@ -76,6 +77,29 @@ def test_each_family(engine, folder, family, weights, caplog):
     if engine.device != "cpu":
         assert "decoding in a CUDA graph" in caplog.text
         assert ("with the fused step" in caplog.text) == (family in FUSED_TYPES)
+
+
+@pytest.mark.parametrize("family", long_context.FAMILIES)
+def test_long_context_families_and_their_documents(flags, folder, family, little_slack):
+    """One rank stores the document. All ranks go on from it with cut weights, and store it for another layout."""
+    stock, cached = long_context.new_model(family), []
+    asked = [torch.hstack([prompt(200), prompt(count, seed=count)]) for count in (3, 4, 5)]
+    flags = flags | {"cache_size": "64MiB", "state_dir": f"{folder}/state", "restore": True}
+    if not world().rank:
+        stock.save_pretrained(folder)
+        with treedecode.Engine(world().Split(0), **flags) as alone, Document(stock, alone, name="kept") as document:
+            document.generate(asked[0], max_new_tokens=1)
+    else:
+        world().Split(1)
+    world().Barrier()
+    for ids, weights in zip(asked[1:], LAYOUTS, strict=True):
+        with treedecode.Engine(**flags) as engine:
+            model, ids = load(folder, engine, weights=weights), ids.to(engine.device)
+            with Document(model, engine, name="kept", chunk_tokens=70) as document:
+                cached.append(long_context.assert_answers_as_one_pass(stock.to(engine.device), document, ids))
+                assert long_context.assert_answers_as_one_pass(stock, document, ids.flip(1)[:, :150]) == 0
+                document.generate(ids, max_new_tokens=1)
+    assert min(cached) > 140
 
 
 @pytest.mark.parametrize("weights", LAYOUTS)

@@ -33,7 +33,7 @@ CHANGES = {family: {} for family in tiny.FAMILIES} | {
     "phi3": {},
     "olmo2": {},  # Its key norm spans all heads.
 }
-KV_HEADS = {"deepseek_v3": 4, "gpt2": 4, "phi3": 1, "olmo2": 1}
+KV_HEADS = {"deepseek_v3": 1, "gpt2": 4, "phi3": 1, "olmo2": 1}
 NODES = [[0] * ranks for ranks in range(1, 6)] + [[0, 0, 1, 1, 1, 1]]  # The last rank's copy is tested.
 
 
@@ -156,7 +156,7 @@ def test_a_mamba_mixer_stays_whole(tmp_path, monkeypatch):
 def test_dtypes_and_buffers_are_those_of_from_pretrained(tmp_path, family, dtype):
     save(tmp_path, family)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
-    ranks = Ranks(tmp_path, on_one_node(2), dtype)
+    ranks = Ranks(tmp_path, on_one_node(2, KV_HEADS.get(family, 2)), dtype)
     assert ranks.fingerprint() == fingerprint_of(stock.state_dict().items())
     torch.testing.assert_close(dict(ranks.models[1].named_buffers()), dict(stock.named_buffers()), rtol=0, atol=0)
 

@@ -27,11 +27,10 @@ def engine():
     ("family", "changes", "cause"),
     [
         ("bloom", {}, "AttentionInterface"),
-        ("llama4_text", {"attention_chunk_size": 8, "intermediate_size_mlp": 16}, "chunked_attention"),
-        ("qwen3_next", {"num_experts": 10, "moe_intermediate_size": 8}, "linear_attention"),
+        ("mamba", {}, "none of its layers attends"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "causal"),
-        ("diffllama", {}, "cannot run exactly"),
+        ("doge", {}, "cannot run exactly"),
     ],
 )
 def test_models_that_cannot_be_exact(engine, family, changes, cause):

@@ -56,9 +56,9 @@ def model_of(family, device="cpu"):
     return new_model(family).to(device)
 
 
-def fixture_model():
+def fixture_model(family="llama"):
     """Its weights come from integer arithmetic, so they are the same on every machine and version."""
-    model = new_model("llama")
+    model = new_model(family)
     for number, (_, weights) in enumerate(sorted(model.named_parameters())):
         values = (np.arange(weights.numel()) ** 2 * (2 * number + 3) % 1009 - 504) / 2048
         weights.data.copy_(torch.tensor(values).view(weights.shape) + (weights.ndim == 1))

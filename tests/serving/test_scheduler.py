@@ -1,8 +1,6 @@
 """The ranks' side of the model server, driven step by step in this process."""
 
-import collections
 import functools
-import itertools
 import re
 import shutil
 
@@ -10,24 +8,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from models.tiny import VOCABULARY, new_model, prompt
+from models.tiny import VOCABULARY, new_model
+from stepping import GREEDY, WIDE, Ranks, text
 from support import DEVICES, used_bytes
 
 import treedecode
 from treedecode.engine.engine import rank_of
 from treedecode.serving import saved_prefixes
 from treedecode.serving.saved_prefixes import SavedPrefixes
-from treedecode.serving.steps import LeadingSteps
-from treedecode.serving.stored_documents import StoredDocuments
 from treedecode.transformers.batching.generation import Generation
-from treedecode.transformers.batching.memory import Memory
 from treedecode.transformers.batching.messages import Cancel, Failed, Generate, Prefilled, Sampling, Scored, Token
-from treedecode.transformers.batching.runner import Runner
 from treedecode.transformers.batching.sampling import Sampler
-from treedecode.transformers.batching.scheduler import Scheduler
-
-GREEDY = Sampling(temperature=0)
-WIDE = {"head_dim": 128, "num_key_value_heads": 2}  # A page then takes whole blocks of the cache.
 
 
 @functools.cache
@@ -35,64 +26,9 @@ def stock(family="llama", seed=0):
     return new_model(family, seed, **WIDE if family == "llama" else {})
 
 
-def text(tokens, seed=0):
-    return prompt(tokens, seed=seed)[0].tolist()
-
-
 def greedy(tokens, count, family="llama", **keywords):
     ids = torch.tensor([tokens])
     return stock(family).generate(ids, max_new_tokens=count, **keywords)[0, len(tokens) :].tolist()
-
-
-class Ranks:
-    def __init__(self, engine, family="llama", seed=0, most_running=16, cache_dtype=None):
-        model = new_model(family, seed, **WIDE if family == "llama" else {}).to(engine.device)
-        self.engine, self.runner = engine, Runner(model, engine, cache_dtype, 64)
-        self.memory, self.events, self._ids = (
-            Memory(self.runner.cache),
-            collections.defaultdict(list),
-            itertools.count(),
-        )
-        self.runner.capture(most_running)
-        self.runner.warm_up(64)
-        self.scheduler = Scheduler(self.runner, self.memory, most_running)
-        saved = SavedPrefixes(self.runner.cache, self.memory)
-        saved.restore()
-        documents = StoredDocuments(engine, self.runner.cache, self.memory, self.scheduler)
-        self.steps = LeadingSteps(self.scheduler, saved, documents, Sampler(), None, self._report)
-
-    def _report(self, events):
-        for event in events:
-            self.events[event.id].append(event)
-
-    def order(self, tokens, max_tokens=6, sampling=GREEDY, **fields):
-        return Generate(next(self._ids), np.array(tokens, np.int32).tobytes(), max_tokens, sampling, **fields)
-
-    def step(self, *orders, saving=None):
-        self.steps.wait()
-        return self.steps.run(list(orders), saving)
-
-    def run(self, *orders):
-        """Returns each order's tokens, once there is nothing left to do."""
-        self.step(*orders)
-        while self.step():
-            pass
-        assert not self.scheduler.running + self.scheduler.waiting
-        return [self.tokens(order) for order in orders]
-
-    def of(self, order, kind):
-        return [event for event in self.events[order.id] if isinstance(event, kind)]
-
-    def tokens(self, order, choice=0):
-        return [event.token for event in self.of(order, Token) if event.choice == choice]
-
-    def cached(self, order):
-        (event,) = self.of(order, Prefilled)
-        return event.cached_tokens
-
-    def forget(self):
-        while self.memory.index.evict(1 << 30):
-            pass
 
 
 @pytest.fixture(scope="module", params=[*DEVICES, "cpu, running ahead as GPUs do"])

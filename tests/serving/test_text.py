@@ -143,7 +143,7 @@ def test_every_setting_reaches_the_order():
         ({"prompt": "a" * 13 * MAX_MODEL_LEN}, "maximum context length .* characters"),
         ({"messages": []}, "messages: "),
         ({"messages": [{"content": "a"}]}, "messages.0.role: Field required"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type: "),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only the text side"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs: "),
         ({"reasoning_effort": "low"}, "reasoning_effort: "),
         ({"tool_choice": "required"}, "tool_choice: "),

@@ -79,6 +79,7 @@ ContextFiles = Annotated[
 MoreFiles = Annotated[list[Path] | None, Argument(metavar="[FILE]...", help="More files after --context FILE.")]
 Encoding = Annotated[str | None, Option(help="That of the context, such as utf-16 or cp1252.", show_default="UTF-8")]
 Revision = Annotated[str | None, option("revision")]
+RopeScaling = Annotated[str | None, option("rope_scaling")]
 MaxModelLen = Annotated[
     int | None, Option(min=1, help="The most tokens of prompt and answer.", show_default="the model's limit")
 ]

@@ -11,7 +11,7 @@ from .. import checks
 from ..comm.world import launched_ranks
 from ..errors import InvalidRequest
 from ..questions.question import MAX_NEW_TOKENS, Question
-from ..settings import Settings, default_endpoint
+from ..settings import Settings, default_endpoint, parse_rope_scaling
 from . import flags, model_run
 from .generate_http import ServerRun
 from .inputs import context_paths, read_document, read_on_rank_0, stored_settings
@@ -19,7 +19,7 @@ from .model_server import find_model_server, open_client
 from .ranks import ending_all_ranks
 
 # A model server has fixed these when it started.
-SERVER_FLAGS = ("max_model_len", "dtype", "cache_dtype", "chunk_tokens", "device", "revision")
+SERVER_FLAGS = ("max_model_len", "dtype", "cache_dtype", "chunk_tokens", "device", "revision", "rope_scaling")
 NOT_OVER_HTTP = {
     "verify": "the check needs the model in this process, so drop the flag, or pass --ranks 1 and --model",
     "raw": "the server would turn text into control tokens, so drop the flag, or pass --ranks 1 and --model",
@@ -43,6 +43,7 @@ def generate(
         Option(help="A name on the Hugging Face hub, or a directory.", show_default="the document's or the server's"),
     ] = None,
     revision: flags.Revision = None,
+    rope_scaling: flags.RopeScaling = None,
     encoding: flags.Encoding = None,
     system: Annotated[str | None, Option(help="A system message to put before the document.")] = None,
     raw: Annotated[bool, Option("--raw", help="Use no chat template, and continue the text.")] = False,
@@ -111,6 +112,7 @@ def generate(
         job = {
             "source": source,
             "revision": revision or (stored.get("revision") if source == stored.get("model") else None),
+            "rope_scaling": stored.get("rope_scaling") if rope_scaling is None else parse_rope_scaling(rope_scaling),
             "is_stored": not paths,
             "document": document | {"chunk_tokens": chunk_tokens, "max_model_len": max_model_len},
         }

@@ -21,10 +21,12 @@ from .replies import ReplyPrinter, summary
 class TextJob(ModelJob):
     """Without questions, it prefills the document and stores it."""
 
-    def __init__(self, source: str, revision: str | None, document: dict[str, Any], is_stored: bool) -> None:
+    def __init__(
+        self, source: str, revision: str | None, rope_scaling: Any, document: dict[str, Any], is_stored: bool
+    ) -> None:
         """A text that `is_stored` is not given to the `Document`, which would otherwise write it back."""
         unread = {"text": None, "system": None, "raw": False} if is_stored else {}
-        super().__init__(source, revision, document | unread)
+        super().__init__(source, revision, rope_scaling, document | unread)
         self._text = document["text"]
         framing, now = Framing(document["system"], document["raw"]), datetime.datetime.now()
         self._prompter = Prompter(self._tokenizer, document["text"], framing, now)

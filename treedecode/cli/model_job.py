@@ -26,21 +26,24 @@ class Interrupted(Exception):
 class ModelJob(abc.ABC):
     """A constructor checks all that it can, because loading the weights is slow."""
 
-    def __init__(self, source: str, revision: str | None, document: dict[str, Any]) -> None:
+    def __init__(self, source: str, revision: str | None, rope_scaling: Any, document: dict[str, Any]) -> None:
         self._source, self._hub, self._keywords = source, {"revision": revision} if revision else {}, document
-        self._config, self._tokenizer = load_config(source, **self._hub), load_tokenizer(source, **self._hub)
+        self._rope_scaling, self._config = rope_scaling, load_config(source, rope_scaling, **self._hub)
+        self._tokenizer = load_tokenizer(source, **self._hub)
         self._signalled = self._is_prefilling = False
         self._write_failure = ""
 
     def load_whole(self, dtype: str, device: str) -> None:
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._model = load_model(self._source, device, dtype=dtype, **self._hub)
+        self._model = load_model(self._source, self._config, device, dtype=dtype, **self._hub)
 
     def load_share(self, engine: Engine, dtype: str, weights: str) -> None:
         if engine.device == "cpu":
             torch.set_num_threads(rank_of(engine).backend.threads)
-        self._model = load(self._source, engine, dtype=dtype, weights=weights, **self._hub)
+        self._model = load(
+            self._source, engine, dtype=dtype, weights=weights, rope_scaling=self._rope_scaling, **self._hub
+        )
 
     @abc.abstractmethod
     def _work(self, document: Document) -> None: ...

@@ -49,7 +49,7 @@ def plan(
         f"weights: {chosen.weights}, in {chosen.parts} part(s); cache: {chosen.head_groups} head group(s) of "
         f"{chosen.shards} shard(s)",
         f"memory per rank: {share} of 16-bit weights, and {cache} of cache out of {capacity}",
-        f"predicted attention step: {1e6 * chosen.attention_seconds():,.0f} us for a layer that sees all tokens",
+        f"predicted attention step: {1e6 * chosen.attention_seconds():,.0f} us for the layer that sees the most tokens",
         f"predicted time per token: {1e3 * chosen.token_seconds():,.1f} ms, {mode}",
         f"predicted prefill: {chosen.prefill_seconds():,.1f} s",
         "predictions for each layout of the weights:",

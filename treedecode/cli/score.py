@@ -8,7 +8,7 @@ from typer import Option
 from ..comm.world import launched_ranks
 from ..errors import InvalidRequest
 from ..questions.text_files import files_of
-from ..settings import Settings
+from ..settings import Settings, parse_rope_scaling
 from . import flags, model_run
 from .inputs import context_paths, read_document, read_on_rank_0
 from .output import check_writable
@@ -26,6 +26,7 @@ def score(
     ] = None,
     plot: Annotated[Path | None, Option(help="Draw the loss against the position into this PNG, PDF or SVG.")] = None,
     revision: flags.Revision = None,
+    rope_scaling: flags.RopeScaling = None,
     encoding: flags.Encoding = None,
     max_model_len: flags.MaxModelLen = None,
     dtype: flags.ModelDtype = "auto",
@@ -51,6 +52,7 @@ def score(
         read_on_rank_0(lambda: _check_outputs(files, files_of(paths)))
         document = {"cache_dtype": cache_dtype, "chunk_tokens": chunk_tokens, "max_model_len": max_model_len}
         job = {"source": model, "revision": revision, "document": document, "text": read_document(paths, encoding)}
+        job["rope_scaling"] = parse_rope_scaling(rope_scaling)
         request = model_run.Request(
             "score", job | {"output": output, "plot": plot and str(plot)}, engine, dtype, layout
         )

@@ -13,9 +13,10 @@ from .families import GATHERED, ROWWISE, SECTIONS, STYLES, styles_of
 from .probe import Trace, stand_in, trace_of
 
 Division = Literal["whole", "once", "heads", "own_heads", "width"]
-Role = Literal["colwise", "rowwise", "rowwise_of_heads", "rowwise_of_whole", "experts", "embedding", "head"]
+Role = Literal["colwise", "rowwise", "rowwise_of_heads", "rowwise_of_whole", "experts", "embedding", "gathered"]
 # A rowwise module is given just its own inputs, or it picks them from its rank's heads, or from all.
 ROLE_AFTER: dict[Division, Role] = {"width": "rowwise", "heads": "rowwise_of_heads", "whole": "rowwise_of_whole"}
+LEAST_CUT_SHARE = 1 / 8  # A smaller part of a recurrent mixer is not worth an exchange.
 
 
 class CannotCut(InvalidRequest):
@@ -110,13 +111,20 @@ def plan_cuts(model: Any) -> CutPlan:
     blocks = {name: _Block(name, module, styles) for name, module in model.named_modules() if name in trace.called}
     by_heads = all(blocks[name].can_cut_heads(heads.k) for name, heads in trace.heads.items())
     plan.kv_heads = math.gcd(*(heads.k for heads in trace.heads.values())) if by_heads else 1
+    if any(hasattr(blocks[name].module, "kv_b_proj") for name in trace.heads):
+        plan.kv_heads = 1  # All heads read one latent, which each head group would have to store.
     for name, block in blocks.items():
         if block.module is model.get_input_embeddings() and isinstance(block.module, torch.nn.Embedding):
             plan.roles[name], plan.rules[f"{name}.weight"] = "embedding", Rule("width")
         elif block.module is model.get_output_embeddings():
-            _cut_linear(plan, name, block.module, "head", "width")
+            _cut_linear(plan, name, block.module, "gathered", "width")
         elif hasattr(block.module, "is_concatenated"):  # Transformers marks experts with their layout.
             _cut_experts(plan, name, block.module)
+        elif hasattr(block.module, "expert_dim") and torch.is_tensor(getattr(block.module, "gate_up_proj", None)):
+            plan.roles[name] = "experts"  # Those of Llama 4 are not marked.
+            plan.rules |= {f"{name}.gate_up_proj": Rule("width", 2, 2), f"{name}.down_proj": Rule("width", 1)}
+        elif name not in trace.heads and any(isinstance(part, torch.nn.Conv1d) for part in block.module.children()):
+            _cut_mixer(plan, name, block.module)
         elif block.rowwise and name in trace.heads:
             block.cut(plan, "heads" if by_heads else "whole", "own_heads")
         elif block.rowwise:
@@ -173,10 +181,19 @@ def _outputs_of(name: str, part: Any) -> int:
 
 
 def _cut_linear(plan: CutPlan, name: str, module: Any, role: Role, division: Division, sections: int = 1) -> None:
-    axis, cuts_outputs = _out_axis(name, module), role in ("colwise", "head")
+    axis, cuts_outputs = _out_axis(name, module), role in ("colwise", "gathered")
     plan.roles[name] = role
     plan.rules[f"{name}.weight"] = Rule(division, axis if cuts_outputs else 1 - axis, sections)
     plan.rules[f"{name}.bias"] = Rule(division, 0, sections) if cuts_outputs else Rule("once")
+
+
+def _cut_mixer(plan: CutPlan, name: str, mixer: Any) -> None:
+    """Only its large projections are cut. Every rank runs the whole recurrence, so its state suits any layout."""
+    least = sum(weight.numel() for weight in mixer.parameters()) * LEAST_CUT_SHARE
+    for key, part in mixer.named_children():
+        if type(part) is torch.nn.Linear and part.weight.numel() >= least and f"{name}.{key}" in plan.trace.called:
+            role: Role = "rowwise_of_whole" if key in ("out_proj", "o_proj") else "gathered"
+            _cut_linear(plan, f"{name}.{key}", part, role, "width")
 
 
 def _cut_experts(plan: CutPlan, name: str, experts: Any) -> None:

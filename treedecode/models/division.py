@@ -51,11 +51,12 @@ class Division:
     def attend(self, seq: Sequence, tokens: int, layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
         """The arrays are this copy's, as [1, tokens, heads, dim]. Every shard attends for all tokens to its own keys,
         and sends each copy only the rows of its span."""
-        parts = [x[0].flatten(1) for x in (q, k, v)]
+        given = (q, k) if v is None else (q, k, v)  # A latent cache has its values in its keys.
+        parts = [x[0].flatten(1) for x in given]
         whole = self._with_own(torch.cat(parts, dim=1), tokens)
         columns = whole.split([x.shape[1] for x in parts], dim=1)
-        arrays = [x.unflatten(1, like.shape[2:]) for x, like in zip(columns, (q, k, v), strict=True)]
-        outs = whole.new_empty(len(self._copy_of), *q.shape[1:3], v.shape[3])
+        arrays = [x.unflatten(1, like.shape[2:]) for x, like in zip(columns, given, strict=True)]
+        outs = whole.new_empty(len(self._copy_of), *q.shape[1:3], seq._shapes[layer].value_dim)
         lses = outs.new_empty(outs.shape[:3], dtype=torch.float32)
         # While one half of the tokens attends, the other half's inputs or results travel.
         halves, results = (range(self.copies // 2), range(self.copies // 2, self.copies)), []
@@ -71,9 +72,9 @@ class Division:
     ) -> Finish:
         spans = self._spans(len(arrays[0]))
         start, stop = spans[copies[0]].start, spans[copies[-1]].stop
-        q, k, v = (x[start:stop] for x in arrays)
+        q, k, *v = (x[start:stop] for x in arrays)
         with self._partition.unmerged():
-            results = seq.decode(q, k, v, layer, return_lse=True, **options)
+            results = seq.decode(q, k, v[0] if v else None, layer, return_lse=True, **options)
         sends, receives = [], []
         for rank, copy in enumerate(self._copy_of):
             for result, gathered in zip(results, by_shard, strict=True):

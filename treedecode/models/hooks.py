@@ -29,9 +29,9 @@ def install(module: Any, role: Role, weight: Slice | None, share: Share, all_sum
     elif role == "embedding":
         module.padding_idx = None  # It matters only to gradients, and may lie outside the slice.
         module.forward = partial(_embed, module, weight.ranges[0])
-    elif role == "head":
+    elif role == "gathered":
         margins = weight.ranges[0].start, weight.whole_shape[0] - weight.ranges[0].stop
-        module.register_forward_hook(lambda _, __, logits: pad(logits, margins))
+        module.register_forward_hook(lambda _, __, output: pad(output, margins))
     elif role in ("rowwise_of_heads", "rowwise_of_whole"):
         first = share.of_heads(weight.whole_shape[weight.axis or 0]).start if role == "rowwise_of_heads" else 0
         own = slice(weight.ranges[0].start - first, weight.ranges[0].stop - first)

@@ -44,6 +44,11 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         return result
 
 
+def without_values() -> _Recorder:
+    """Within this, a stand-in can run."""
+    return _Recorder(Trace())
+
+
 def _attention(module: Any, q: Any, k: Any, v: Any, *_: Any, s_aux: Any = None, **__: Any) -> tuple[Any, None]:
     module.probed_heads = Heads(q.shape[1], k.shape[1], v.shape[1], 0 if s_aux is None else s_aux.numel())
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), None

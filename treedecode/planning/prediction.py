@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass, replace
 
 from ..api.geometry import Geometry
+from ..cache import footprint
 from ..comm.shares import LAYOUTS
 from ..engine.resources import MEMORY_SHARES, MOST_FOR_WEIGHTS
 from ..errors import InvalidRequest
-from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
+from ..kernels.abi import PAGE_TOKENS
 from ..kernels.layout import Layout, divide_up
 from ..sizes import format_size
 from .exchange import Exchange
 from .profile import Profile
-from .shape import Shape
+from .shape import Shape, geometry_of
 
 WEIGHT_BYTES = 2
 SUMS_PER_LAYER = 2  # One follows attention's output projection, and one the MLP.
@@ -68,13 +69,17 @@ class Plan:
         return self.ranks // self.head_groups
 
     @property
+    def geometry(self) -> Geometry:
+        """The geometry of one rank's pages."""
+        return geometry_of(self.shape, self.cache_dtype, self.head_groups)
+
+    @property
+    def _widest_read(self) -> tuple[int, int | None]:
+        return max(self.shape.reads, key=lambda read: read[1] or self.tokens)
+
+    @property
     def layout(self) -> Layout:
-        """The layout of one rank's pages."""
-        shape = self.shape
-        geometry = Geometry.parse(
-            shape.kv_heads // self.head_groups, shape.head_dim, self.cache_dtype, 1, shape.value_dim
-        )
-        return geometry.shapes[0].layout
+        return self.geometry.shapes[self._widest_read[0]].layout
 
     def _share_of(self, parameters: int) -> int:
         cuts = self.shape.cuts
@@ -87,8 +92,16 @@ class Plan:
 
     @property
     def cache_bytes(self) -> int:
-        """The size of each rank's share of the cache."""
-        return len(self.shape.windows) * BLOCK_BYTES * self.layout.blocks_for(self._pages(self.tokens))
+        """The most that each rank needs of the cache during the prefill."""
+        own = footprint.bytes_per_rank(self.geometry, self.shards, self.tokens, footprint.CHUNK_TOKENS)
+        return own + self._marks_bytes // self.ranks
+
+    @property
+    def _marks_bytes(self) -> int:
+        """A recurrent state is also copied at the prompt's end and shortly before it."""
+        sizes = geometry_of(self.shape, self.cache_dtype), self.shape.state_numbers
+        at_the_end = 2 if self.shape.state_numbers else 0  # The last mark's window is the sequence's own.
+        return (self.tokens // footprint.mark_interval(*sizes) + at_the_end) * footprint.mark_bytes(*sizes)
 
     @property
     def capacity_bytes(self) -> int:
@@ -119,10 +132,11 @@ class Plan:
         nodes = self.nodes if self.weights == "all" else 1
         return Exchange(self.profile, self.parts, nodes, 4 * self.shape.hidden_size)
 
-    def attention_seconds(self, window: int | None = None) -> float:
-        """The time of one layer's attention in a decode step."""
-        profile, seen = self.profile, min(window or self.tokens, self.tokens)
-        read = self._pages(seen) * self.layout.page_tiles * self.layout.tile_bytes / (1e9 * profile.read_gb_per_s)
+    def attention_seconds(self, which: tuple[int, int | None] | None = None) -> float:
+        """The time of one attention in a decode step. By default it is the one that sees the most tokens."""
+        (layer, window), profile = which or self._widest_read, self.profile
+        seen, layout = min(window or self.tokens, self.tokens), self.geometry.shapes[layer].layout
+        read = self._pages(seen) * layout.page_tiles * layout.tile_bytes / (1e9 * profile.read_gb_per_s)
         return 1e-6 * profile.step_microseconds + read + self._merge.seconds()
 
     @property
@@ -131,26 +145,32 @@ class Plan:
 
     def token_seconds(self, eager: bool = False) -> float:
         """`eager` is for a model that cannot be captured in a CUDA graph."""
-        profile, windows = self.profile, self.shape.windows
-        weights = WEIGHT_BYTES * self._share_of(self.shape.active_parameters) / (1e9 * profile.read_gb_per_s)
+        profile, shape = self.profile, self.shape
+        moved = WEIGHT_BYTES * self._share_of(shape.active_parameters) + 8 * shape.state_numbers  # It is rewritten.
+        layers = len(shape.windows) + shape.layers_without_attention
         captured = (self.shape.fused and profile.fused_layer_microseconds) or profile.layer_microseconds
         overhead = captured if self.in_graph and not eager else profile.eager_layer_microseconds
         per_layer = 1e-6 * overhead + SUMS_PER_LAYER * self._sum.seconds()
-        return weights + sum(map(self.attention_seconds, windows)) + per_layer * len(windows)
+        return (
+            moved / (1e9 * profile.read_gb_per_s) + sum(map(self.attention_seconds, shape.reads)) + per_layer * layers
+        )
 
     def prefill_seconds(self) -> float:
         """The copies of the weights divide the tokens, and all ranks divide attention. Overlap is not counted."""
         shape, profile, tokens = self.shape, self.profile, self.tokens
         spans = [min(window or tokens, tokens) for window in shape.windows]
-        pairs = sum(span * (tokens - span / 2) for span in spans)
-        attention = 2 * pairs * shape.q_heads * (shape.head_dim + shape.value_dim) / self.ranks
-        own_tokens = tokens / {"replicated": self.ranks, "node": self.nodes, "all": 1}[self.weights]
+        dims = [sum(self.geometry.shapes[layer].layout.stored_dims) for layer, _ in shape.reads]
+        products = sum(span * (tokens - span / 2) * count for span, count in zip(spans, dims, strict=True))
+        attention = 2 * products * shape.q_heads / self.ranks
+        copies = {"replicated": self.ranks, "node": self.nodes, "all": 1}[self.weights]
+        own_tokens = tokens / (copies if shape.divides_prefill else 1)
         merge = self._merge.bulk_seconds(4 * shape.q_heads // self.head_groups * self.layout.state_width)
         sums = SUMS_PER_LAYER * self._sum.bulk_seconds(WEIGHT_BYTES * shape.hidden_size)
         return (
             2 * self._share_of(shape.active_parameters) * own_tokens / (1e12 * profile.matmul_tflops)
             + attention / (1e12 * profile.attention_tflops)
-            + (merge * tokens + sums * own_tokens) * len(spans)
+            + merge * tokens * len(spans)
+            + sums * own_tokens * (len(spans) + shape.layers_without_attention)
         )
 
 

@@ -1,9 +1,11 @@
 """The sizes of a model that decide its memory and its speed."""
 
 import collections
+import functools
 import importlib.util
 from typing import Any, NamedTuple
 
+from ..api.geometry import Geometry, PerLayer
 from ..comm.shares import shares_of
 from ..errors import InvalidRequest, Unavailable
 
@@ -19,16 +21,36 @@ class Cuts(NamedTuple):
 
 class Shape(NamedTuple):
     q_heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    windows: tuple[int | None, ...]  # Each layer's sliding window, or None for full attention.
+    kv_heads: PerLayer  # These three describe the layers that cache keys.
+    head_dim: PerLayer
+    value_dim: PerLayer
+    windows: tuple[int | None, ...]  # Each attention's window or chunk, or None if it sees all tokens.
     parameters: int
     active_parameters: int  # One token reads this many. Unused experts and input embeddings do not count.
     position_limit: int | None
     hidden_size: int = 0
     cuts: Cuts = Cuts()
     fused: bool = False  # Whether its family has a fused step.
+    sources: tuple[int, ...] = ()  # If some layers share keys, this has the cached layer that each attention reads.
+    retain: tuple[int | None, ...] | None = None
+    is_latent: bool = False
+    state_numbers: int = 0  # This is the size of a sequence's recurrent state.
+    layers_without_attention: int = 0
+    divides_prefill: bool = True  # Whether copies of the weights can each take a part of a chunk.
+
+    @property
+    def reads(self) -> list[tuple[int, int | None]]:
+        return list(zip(self.sources or range(len(self.windows)), self.windows, strict=True))
+
+
+@functools.lru_cache(64)
+def geometry_of(shape: Shape, dtype: str, head_groups: int = 1) -> Geometry:
+    """Describes the cache of one head group."""
+    layers = len({layer for layer, _ in shape.reads})
+    whole = Geometry.parse(
+        shape.kv_heads, shape.head_dim, dtype, layers, shape.value_dim, shape.is_latent, shape.retain
+    )
+    return whole.with_heads(lambda heads: heads // head_groups)
 
 
 BUILT_IN = {
@@ -54,21 +76,23 @@ def load(source: str) -> Shape:
 
 def from_config(config: Any) -> Shape:
     import torch
-    import transformers
 
+    from ..models.probe import stand_in, without_values
     from ..models.recognition import FUSED_TYPES
+    from ..transformers.compatibility import traits_of
+    from ..transformers.loading import auto_class
     from ..transformers.position_limit import position_limit
 
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    text = config.get_text_config(decoder=True)
+        model = auto_class(config).from_config(config)
+    with without_values():
+        traits = traits_of(stand_in(type(model), model.config))
+    text, geometry = config.get_text_config(decoder=True), Geometry.parse(**traits.geometry)
+    sources, windows = zip(*traits.reads, strict=True)
 
     def setting(*names: str) -> Any:
         return next(filter(None, (getattr(text, name, None) for name in names)), None)
 
-    heads, window = text.num_attention_heads, setting("sliding_window")
-    head_dim = setting("qk_head_dim", "head_dim") or text.hidden_size // heads
-    kinds = setting("layer_types") or ["sliding_attention"] * text.num_hidden_layers
     sizes = {name: weights.numel() for name, weights in model.named_parameters()}
     experts = setting("n_routed_experts", "num_local_experts", "num_experts") or 1
     unused = sum(size for name, size in sizes.items() if ".experts." in name) * (
@@ -77,17 +101,23 @@ def from_config(config: Any) -> Shape:
     embeddings = model.get_input_embeddings().weight
     unused += 0 if embeddings is model.get_output_embeddings().weight else embeddings.numel()
     return Shape(
-        heads,
-        setting("num_key_value_heads") or heads,
-        head_dim,
-        setting("v_head_dim") or head_dim,
-        tuple(window if kind == "sliding_attention" else None for kind in kinds),
+        text.num_attention_heads,
+        geometry.kv_heads,
+        geometry.head_dim,
+        geometry.value_dim,
+        windows,
         sum(sizes.values()),
         sum(sizes.values()) - round(unused),
         position_limit(config),
         text.hidden_size,
         _cuts_of(model, sizes),
         config.model_type in FUSED_TYPES,
+        sources if traits.shares_keys else (),
+        geometry.retain,
+        geometry.values_in_keys,
+        sum(traits.recurrence.sizes),
+        max(text.num_hidden_layers - len(windows), 0),
+        not traits.runs_by_rows,
     )
 
 

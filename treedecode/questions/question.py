@@ -56,6 +56,7 @@ class Source:
     text: str
     model: str
     revision: str | None = None
+    rope_scaling: dict[str, Any] | None = None
     system: str | None = None
     raw: bool = False
 

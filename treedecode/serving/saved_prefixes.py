@@ -19,7 +19,7 @@ from ..transformers import identity
 from ..transformers.batching.memory import Memory, free_if_there
 from ..transformers.batching.prefixes import Node
 from ..transformers.cache import ShardedCache
-from ..transformers.named_document import spot_check
+from ..transformers.named_document import other_form, spot_check
 
 log = logging.getLogger(__name__)
 KEY, FORMAT = "treedecode.prefix", 1
@@ -47,7 +47,8 @@ class SavedPrefixes:
         seed = json.dumps([self._maker, self._cache.sequences[0].dtype], sort_keys=True)
         try:
             for place, leaf in reversed(list(enumerate(self._memory.index.leaves()))):
-                self._name(leaf, place, seed, taken)
+                if (node := leaf.longest()).held:
+                    self._name(node, place, seed, taken)
         except CacheFull as error:
             self._log(logging.WARNING, f"the checkpoint leaves out the least recently used prefixes: {error}")
 
@@ -57,7 +58,7 @@ class SavedPrefixes:
                 self._named[name] = source.fork(name=name, metadata={KEY: entry}, replace=name in taken)
 
         assert leaf.seq
-        tokens, running, link = leaf.all_tokens(), xxhash.xxh3_128((seed + leaf.salt).encode()), None
+        tokens, running, link = leaf.all_tokens()[: leaf.held], xxhash.xxh3_128((seed + leaf.salt).encode()), None
         for start in range(0, len(tokens), LINK_TOKENS):
             running.update(data := tokens[start : start + LINK_TOKENS].astype("<i4").tobytes())
             entry, link = {"after": link, "ids": base64.b64encode(data).decode()}, f"{KEY}.ids.{running.hexdigest()}"
@@ -113,7 +114,7 @@ class SavedPrefixes:
         if stored.dtype != dtype:
             return f"they have cache dtype {stored.dtype}, not {dtype}"
         fork = self._own_fork(stored)
-        problem = cache.ranks.first_problem(spot_check(cache.model, fork, tokens))
+        problem = cache.ranks.first_problem(other_form(cache, fork) or spot_check(cache, fork, tokens))
         fork.free()
         return problem and f"one {problem}"
 

@@ -15,9 +15,9 @@ from ..engine.engine import Engine, engine_around
 from ..errors import Error
 from ..service.protocol.endpoint import Endpoint
 from ..service.protocol.frames import Frame
-from ..settings import ServiceSettings, api_key_of
+from ..settings import ServiceSettings, api_key_of, parse_rope_scaling
 from ..snapshot.manifest import Entry
-from ..transformers import load
+from ..transformers import attach, load
 from ..transformers.answer_text import end_tokens
 from ..transformers.batching.memory import Memory
 from ..transformers.batching.messages import Generate
@@ -60,16 +60,19 @@ class ModelServer:
             lambda: None if core.topology.rank else load_tokenizer(source, **self._hub), patient=True
         )
         model = self._load_model(engine)
-        self._runner = Runner(model, engine, settings.cache_dtype, settings.chunk_tokens)
-        self._memory = Memory(self._runner.cache)
+        self._runner = Runner(attach(model, engine, cache_dtype=settings.cache_dtype), engine, settings.chunk_tokens)
+        self._memory = Memory(self._runner.cache, self._runner.chunk_tokens)
         self._limit = setup.length_limit(model.config, settings, self._memory.capacity_tokens)
         self._runner.capture(self._most_running)
         self._runner.warm_up(self._limit[0])
         return model.partition.mesh if hasattr(model, "partition") else None
 
     def _load_model(self, engine: Engine) -> Any:
-        settings = self._settings
-        return load(str(settings.model), engine, dtype=settings.dtype, weights=settings.weights or "auto", **self._hub)
+        settings, keywords = (
+            self._settings,
+            self._hub | {"rope_scaling": parse_rope_scaling(self._settings.rope_scaling)},
+        )
+        return load(str(settings.model), engine, dtype=settings.dtype, weights=settings.weights or "auto", **keywords)
 
     def _start_front(self) -> None:
         self._api_key, self._template = api_key_of(self._settings), setup.read_template(self._settings.chat_template)

@@ -16,7 +16,7 @@ from ..transformers.batching.memory import Memory
 from ..transformers.batching.messages import Cancel, Generate, Order
 from ..transformers.batching.scheduler import Scheduler
 from ..transformers.cache import ShardedCache
-from ..transformers.named_document import mismatch, shared_tokens, spot_check
+from ..transformers.named_document import mismatch, other_form, shared_tokens, spot_check, usable_tokens
 
 log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 0.002
@@ -79,7 +79,10 @@ class StoredDocuments:
         assert documents
         try:
             stored = yield from self._until_done(Transfer(documents.find(name), self._core.topology.gather))
-            if not stored or not self._pays(order, shared := shared_tokens(stored.document, tokens)):
+            if not stored:
+                return
+            shared = usable_tokens(self._cache, stored, shared_tokens(stored.document, tokens), len(tokens))
+            if not self._pays(order, shared):
                 return
             if (version := (name, stored.entry.layers[0].runs[-1].stem)) in self._unusable:
                 return
@@ -116,7 +119,8 @@ class StoredDocuments:
             scheduler.retry_waiting()
         seq = Sequence(core, self._engine._lock, core.catalog.handle(number), None)
         seq = partition.adopt(seq) if partition else seq
-        if not (problem := self._cache.ranks.first_problem(spot_check(self._cache.model, seq, tokens))):
+        cache = self._cache
+        if not (problem := cache.ranks.first_problem(other_form(cache, seq) or spot_check(cache, seq, tokens))):
             self._memory.index.add(order.salt, tokens, seq)
             if self._cache.ranks.rank == 0:
                 log.info("loaded %d tokens of the stored document %r", len(tokens), stored.name)

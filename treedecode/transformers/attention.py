@@ -1,34 +1,32 @@
-"""The attention and mask functions that we register with transformers, and their routing to the current cache."""
+"""The attention function that we register with transformers, and its routing to the current cache."""
 
 import inspect
 import threading
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function
 
 from ..errors import InvalidRequest
 from .cleanup import Result, with_cleanup
+from .latent import attend_in_latent, is_latent
+from .masks import Mask, describe_mask
 
 NAME = "treedecode"
-# The arguments are a layer's index, its q, k and v as [batch, tokens, heads, dim], and the options of `decode`.
+# The arguments are a layer of the sequence, its q, k and v as [batch, tokens, heads, dim], and the options of `decode`.
+# A latent cache has no v. A layer comes again if a later one of the model shares its keys, maybe with fewer queries.
 Attend = Callable[[int, Any, Any, Any, dict[str, Any]], Any]
 # Models hand their unknown keywords on to attention. `generate` leaves the tokenizers of `stop_strings` among them.
 IGNORED_KEYWORDS = ("position_ids", "cache_position", "labels", "logits_to_keep", "tokenizer", "assistant_tokenizer")
 
 
-class Mask(NamedTuple):
-    """The model passes this to its attention in place of a mask tensor, which would grow with the context."""
-
-    window: int | None
-    ndim: int = 4  # Some models prepare their mask twice, but pass a 4-D mask through unchanged.
-
-
 class _Call(threading.local):
     attend: Attend | None = None
     layer: int | None = None  # The cache's `update` sets this, and the attention that follows clears it.
+    latent: tuple[Any, Any] | None = None  # If the cache is a latent one, `update` was given this.
+    stored: list[tuple[Any, Any]]  # These are weak references to the k and v of each layer of the sequence so far.
 
 
 _call = _Call()
@@ -49,13 +47,13 @@ def run_with(model: Any, attend: Attend, call: Callable[[], Result]) -> Result:
         with _switching:
             _switched.setdefault(id(config), (config._attn_implementation, set()))[1].add(thread)
             config._attn_implementation = NAME
-        _call.attend, _call.layer = attend, None
+        _call.attend, _call.layer, _call.stored = attend, None, []
         result = call()
         _check_attended()
         return result
 
     def switch_back() -> None:
-        _call.attend = None
+        _call.attend = _call.latent = None
         with _switching:
             if id(config) in _switched:
                 stock, threads = _switched[id(config)]
@@ -68,11 +66,11 @@ def run_with(model: Any, attend: Attend, call: Callable[[], Result]) -> Result:
 
 
 @torch.compiler.disable
-def begin_layer(layer: int) -> None:
+def begin_layer(layer: int, latent: tuple[Any, Any] | None) -> None:
     if not _call.attend:
         raise InvalidRequest("this cache holds no tensors, and works only in a call of the model that it was made for")
     _check_attended()
-    _call.layer = layer
+    _call.layer, _call.latent = layer, latent
 
 
 def _check_attended() -> None:
@@ -82,57 +80,54 @@ def _check_attended() -> None:
 
 @torch.compiler.disable
 def _attention(module: Any, q: Any, k: Any, v: Any, attention_mask: Any, **keywords: Any) -> tuple[Any, None]:
-    layer, _call.layer = _call.layer, None
-    if not _call.attend:
+    is_new, _call.layer, attend = _call.layer is not None, None, _call.attend
+    if not attend:
         raise InvalidRequest("another thread is using this model with a sharded cache: wait for it, or copy the model")
-    if layer is None:
-        raise InvalidRequest("a layer attends to keys that it has not just put into the cache")
-    options = _options(module, attention_mask, keywords)
-    out = _call.attend(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), options)
+    layer, options = _layer_of(k, v, is_new), _options(q, attention_mask, keywords)
+    if not (latent := _call.latent):
+        out = attend(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), options)
+    elif is_new and is_latent(module, latent):
+        options.setdefault("scale", q.shape[3] ** -0.5)
+        out = attend_in_latent(module, q.transpose(1, 2), latent, lambda q, k: attend(layer, q, k, None, options))
+    else:
+        raise InvalidRequest("its attention is not latent in every layer")
     if q.requires_grad:
         out.requires_grad_().register_hook(_refuse_gradient)
     return out, None
+
+
+def _layer_of(k: Any, v: Any, is_new: bool) -> int:
+    """A sequence's layers are numbered in the order in which the model attends, so that recurrent layers take none."""
+    for layer, (keys, values) in enumerate(() if is_new else _call.stored):
+        if keys() is k and values() is v:
+            return layer
+    if not (is_new or (_call.stored and _call.stored[-1][0]() is k)):  # Differential attention has two sets of values.
+        raise InvalidRequest("a layer attends to keys that no layer has put into the cache")
+    _call.stored.append((weakref.ref(k), weakref.ref(v)))
+    return len(_call.stored) - 1
 
 
 def _refuse_gradient(_: Any) -> None:
     raise InvalidRequest("attention over a sharded cache has no gradient")
 
 
-def _options(module: Any, mask: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+def _options(q: Any, mask: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(mask, Mask):
         raise InvalidRequest("its attention mask is not causal with padding and a window, but a custom one")
     if keywords.pop("dropout", 0):
         raise InvalidRequest("attention dropout is on: call model.eval()")
-    if keywords.get("is_causal") is False or not getattr(module, "is_causal", True):
+    if keywords.get("is_causal") is False:
         raise InvalidRequest("its attention is not causal")
     if keywords.get("output_attentions"):
         raise InvalidRequest("output_attentions is not available: use Sequence.weights")
     keywords.pop("sliding_window", None)  # The window comes from the mask, as in eager attention.
     names = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks"}
-    options = {ours: keywords.pop(theirs, None) for theirs, ours in names.items()} | {"window": mask.window}
+    options = {ours: keywords.pop(theirs, None) for theirs, ours in names.items()} | mask.options(q.shape[2], q.device)
     for name, value in keywords.items():
         if not isinstance(value, int | None) and name not in IGNORED_KEYWORDS:
             raise InvalidRequest(f"its attention takes `{name}`, which would be ignored")
     return {name: value for name, value in options.items() if value is not None}
 
 
-@torch.compiler.disable
-def _mask(
-    *, q_length: int, q_offset: int, mask_function: Any, local_size: int | None = None, **keywords: Any
-) -> Mask | None:
-    """Returns None for an unsupported mask. Attention refuses it later, since models also make masks they never use."""
-    if keywords.get("use_vmap"):
-        return None
-    if mask_function is not causal_mask_function and q_length > 1:
-        query = torch.arange(q_offset, q_offset + q_length, device=keywords.get("device"))
-        rows = torch.arange(keywords["batch_size"], device=query.device)[:, None]
-        first = (query - local_size + 1).clamp(min=0) if local_size else torch.zeros_like(query)
-        edges = (first, True), (query, True), ((first - 1).clamp(min=0), first == 0)
-        right = all((mask_function(rows, 0, query, key) == seen).all() for key, seen in edges)
-        if not right or mask_function(rows, 0, query[:-1], query[1:]).any():
-            return None
-    return Mask(local_size)
-
-
 AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _mask)
+AttentionMaskInterface.register(NAME, describe_mask)

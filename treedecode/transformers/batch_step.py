@@ -14,9 +14,9 @@ from . import attention, forward
 from .cache import ShardedCache
 from .capturable import as_in_a_graph
 from .cleanup import with_cleanup
-from .compatibility import dry_run
 from .fused_check import fused_model
-from .tensorless_cache import FixedLengthCache
+from .recurrent_layers import assign, state_of
+from .traits import dry_run
 
 
 class BatchStep:
@@ -31,19 +31,27 @@ class BatchStep:
 
     def __call__(self, seqs: list[Sequence]) -> Any:
         """Returns the logits [slots, vocabulary]. With a graph, the next call overwrites them."""
-        with self._step.plan(seqs) as lengths:
+        states = self._cache.resuming.states
+        states.slots(self.slots)
+        changing_states = states.in_slots(seqs)
+        with self._step.plan(seqs) as lengths, changing_states:
             if not self.graph:
                 return self._run(lengths[0])
             self.graph.replay()
             return self._logits
 
     def _attend(self, layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-        return self._step.run(q[:, 0], k[:, 0], v[:, 0], layer, **options)[:, None]
+        return self._step.run(q[:, 0], k[:, 0], None if v is None else v[:, 0], layer, **options)[:, None]
 
     def _run(self, length: int) -> Any:
-        model, stand_in = self._model, FixedLengthCache(len(self._cache.layers), length)
+        model, state = self._model, self._cache.resuming.states.slots(self.slots)
+        stand_in = self._cache.stand_in(length, state)
         inputs = {"input_ids": self.inputs[0], "position_ids": self.inputs[1]}
-        return attention.run_with(model, self._attend, lambda: forward.last_logits(model, stand_in, **inputs))
+        if first := self._cache.traits.first_position:
+            inputs["position_ids"] = self.inputs[1] + first
+        logits = attention.run_with(model, self._attend, lambda: forward.last_logits(model, stand_in, **inputs))
+        assign(state, state_of(stand_in.layers))
+        return logits
 
     def capture(self) -> str | None:
         """Returns why there is no graph, if there is none. All ranks get the same answer."""
@@ -51,9 +59,10 @@ class BatchStep:
         if any(rank["device"] == "cpu" for rank in self._engine.stats()["ranks"]):
             return "some ranks run on CPUs"
         stream, fused = torch.cuda.Stream(self._model.device), fused_model(self._model, ranks, self.slots)
-        if reason := None if fused else ranks.first_problem(_model_obstacle(self._model, stream, self.slots)):
+        if reason := None if fused else ranks.first_problem(_model_obstacle(cache, stream, self.slots)):
             return reason
         graph = torch.cuda.CUDAGraph()
+        cache.resuming.states.slots(self.slots)
         with torch.cuda.stream(torch.cuda.current_stream()):  # A failed capture would leave its own stream current.
             try:
                 with torch.no_grad(), torch.cuda.graph(graph, stream=stream):
@@ -68,22 +77,25 @@ class BatchStep:
         return reason
 
 
-def reads_length(model: Any) -> bool:
+def reads_length(cache: ShardedCache) -> bool:
     """Whether the model takes positions from the cache's length, of which a batch or a graph has no single one."""
-    inputs = torch.ones((1, 1), dtype=torch.long, device=model.device)
-    first, later = (dry_run(model, inputs, inputs, length) for length in (1, 1 << 20))
+    if cache.traits.chunk:
+        return True
+    inputs = torch.ones((1, 1), dtype=torch.long, device=cache.model.device)
+    first, later = (dry_run(cache.model, inputs, inputs, cache.stand_in(length)) for length in (1, 1 << 20))
     return not all(torch.equal(a.q, b.q) and torch.equal(a.k, b.k) for a, b in zip(first, later, strict=True))
 
 
-def _model_obstacle(model: Any, stream: Any, slots: int) -> str | None:
+def _model_obstacle(cache: ShardedCache, stream: Any, slots: int) -> str | None:
     """Rehearses the step, which also prepares the stream for a capture."""
+    model, state = cache.model, cache.traits.recurrence.zeros(slots)
     inputs, mode = torch.ones((slots, 1), dtype=torch.long, device=model.device), torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
 
     def rehearse() -> None:
-        dry_run(model, inputs, inputs, 1)
+        dry_run(model, inputs, inputs, cache.stand_in(1, state))
         torch.cuda.set_sync_debug_mode("error")
-        dry_run(model, inputs, inputs, 1)
+        dry_run(model, inputs, inputs, cache.stand_in(1, state))
 
     try:
         with torch.cuda.stream(stream), warnings.catch_warnings():
@@ -93,6 +105,6 @@ def _model_obstacle(model: Any, stream: Any, slots: int) -> str | None:
         return f"the model waits for the GPU within a step ({str(error).splitlines()[0]})"
     finally:
         stream.synchronize()
-    if reads_length(model):
+    if reads_length(cache):
         return "the model reads the cache's length in Python, which a replay would not do again"
     return None

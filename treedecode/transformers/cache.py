@@ -1,9 +1,10 @@
 """The cache that transformers sees. It holds one `Sequence` for each row of its batch."""
 
+import collections
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,20 @@ import torch
 
 from ..api.sequence import Sequence
 from ..api.store import Store
+from ..cache import footprint
+from ..cache.footprint import CHUNK_TOKENS
 from ..engine.partition import Partition
-from ..errors import InvalidRequest
-from ..kernels.abi import BLOCK_BYTES, PAGE_TOKENS
-from ..kernels.layout import divide_up
+from ..errors import CacheFull, InvalidRequest
 from . import attention
 from .identity import identify
+from .padding import PADDING, UNKNOWN, BatchAttention, leading_padding, padding_mask
 from .ranks import Ranks
-from .tensorless_cache import TensorlessCache
+from .recurrent_layers import State
+from .resuming import Resuming
+from .tensorless_cache import FixedLengthCache, TensorlessCache
+from .traits import Traits
 
-PADDING, UNKNOWN = -1, -2  # These stand in place of a token id.
+Prefill = Callable[["ShardedCache", np.ndarray], Iterable[Any]]
 
 
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
@@ -30,23 +35,18 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     return int(differs.argmax()) if differs.any() else count
 
 
-def leading_padding(visible: np.ndarray) -> np.ndarray:
-    """Counts each row's slots of left padding."""
-    return np.where(visible.any(axis=1), visible.argmax(axis=1), visible.shape[1]) if visible.size else visible.sum(1)
-
-
 class ShardedCache(TensorlessCache):
     """Get one from `attach`. `sequences` holds a `Sequence` for each row, which leaves out the row's left padding."""
 
-    def __init__(self, model: Any, store: Store, geometry: dict[str, Any]) -> None:
-        super().__init__(geometry["layers"])
-        self.model, self.store, self.geometry, self.ranks = model, store, geometry, Ranks(store)
-        self.model_identity: dict[str, Any] | None = (
-            None  # This is the model as it was when it began to fill the cache.
-        )
-        # With cut weights, `geometry` and the sequences have only this rank's heads.
+    def __init__(self, model: Any, store: Store, traits: Traits, geometry: dict[str, Any], prefill: Prefill) -> None:
+        super().__init__(layers=traits.recurrence.layers(None))
+        self.model, self.store, self.traits, self.ranks, self._prefill = model, store, traits, Ranks(store), prefill
+        self.model_identity: dict[str, Any] | None = None  # The model was this when it began to fill the cache.
         self.partition: Partition | None = getattr(model, "partition", None)
-        self.sequences = [(self.partition or store).create(**geometry)]
+        self.sequences = [(self.partition or store).create(**geometry)]  # With cut weights they have this rank's heads.
+        head_groups = self.partition.mesh.head_groups if self.partition else 1
+        self.resuming = Resuming(traits, store, self.sequences[0]._geometry.with_heads(lambda n: n * head_groups))
+        self.matched = 0  # The last prompt began with so many known tokens, although fewer may have been kept.
         self.tokens = np.empty((1, 0), np.int32)  # These are the cached token ids, as [row, slot].
         self.repeats_prompt = False  # If set, the next call may begin with the tokens that are already cached.
         # This lets a cache take the start of a prompt from a named document.
@@ -67,7 +67,7 @@ class ShardedCache(TensorlessCache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedCache":
         twin = copy.copy(self)
-        twin.sequences = [seq.fork() for seq in self.sequences]
+        twin.sequences = [self.resuming.fork(seq) for seq in self.sequences]
         twin._grown = np.empty(0)
         return twin
 
@@ -75,14 +75,42 @@ class ShardedCache(TensorlessCache):
         """Returns a cache for the same model whose only row is `seq`, which holds these tokens."""
         other = copy.copy(self)
         other.sequences, other.tokens, other._grown, other._dirty = [seq], tokens[None], np.empty(0), False
+        other.matched = 0
         return other
 
-    def bytes_per_rank(self, tokens: int) -> int:
-        """Returns the most that a rank needs for a row of so many tokens."""
-        seq = self.sequences[0]
+    def empty_twin(self) -> "ShardedCache":
+        """Returns a cache of the same geometry that has its own slots for recurrent states."""
+        return ShardedCache(self.model, self.store, self.traits, self.geometry, self._prefill)
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        """A document of an earlier release may have another than the model's traits say."""
+        return self.sequences[0]._geometry.as_dict()
+
+    @property
+    def is_latent(self) -> bool:  # type: ignore[override]
+        return bool(self.sequences) and self.sequences[0].values_in_keys
+
+    def stand_in(self, length: int, state: State | None = None) -> FixedLengthCache:
+        return self.traits.stand_in(length, self.is_latent, state)
+
+    def bytes_per_rank(self, tokens: int, at_once: int = CHUNK_TOKENS) -> int:
+        """Returns the most that a rank needs for a row of so many tokens, apart from its marks."""
         shards = self.partition.shards.size if self.partition else self._store_ranks
-        pages = divide_up(tokens, PAGE_TOKENS * shards)
-        return BLOCK_BYTES * sum(shape.layout.blocks_for(pages) for shape in seq._geometry.shapes)
+        return footprint.bytes_per_rank(self.sequences[0]._geometry, shards, tokens, at_once)
+
+    def free_bytes(self) -> int:
+        """Returns the room on the fullest rank."""
+        return min(rank["capacity_bytes"] - rank["used_bytes"] for rank in self.store.stats()["ranks"])
+
+    def mark_rows(self, is_stop: bool) -> None:
+        """Marks the rows that are due. A mark only saves time, so it must leave room for the windows to move on."""
+        for seq in self.sequences:
+            if self.resuming.is_due(seq, is_stop):
+                needed = 2 * self.resuming.mark_bytes // self._store_ranks + 2 * self.bytes_per_rank(1)
+                with contextlib.suppress(CacheFull):
+                    if self.free_bytes() >= needed or not seq.retain:
+                        self.resuming.mark(seq)
 
     @functools.cached_property
     def _store_ranks(self) -> int:
@@ -100,20 +128,36 @@ class ShardedCache(TensorlessCache):
             self.sequences.pop().free()
         self.tokens = np.empty((0, 0), np.int32)
 
+    def stored_rows(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """Returns the slots that each row's sequence has."""
+        if self.traits.runs_by_rows:
+            return [row[row != PADDING] for row in tokens]
+        return [row[count:] for row, count in zip(tokens, leading_padding(tokens != PADDING), strict=True)]
+
     def truncate(self, slots: int) -> None:
-        if slots < self.length or self._dirty:
-            self._dirty = True
-            self.tokens = self.tokens[:, :slots]
-            for seq, skipped in zip(self.sequences, leading_padding(self.tokens != PADDING), strict=True):
-                seq.truncate(self.length - skipped)
-            self._dirty = False
+        """A row that has to go back further, to a mark, runs the model again on the tokens in between."""
+        if slots >= self.length and not self._dirty:
+            return
+        rows = dict(zip(self.sequences, self.stored_rows(self.tokens[:, :slots]), strict=True))
+        starts = {seq: self.resuming.nearest_in_place(seq, len(row)) for seq, row in rows.items()}
+        if any(UNKNOWN in row[starts[seq] :] for seq, row in rows.items()):
+            raise InvalidRequest(
+                f"going back to {slots} tokens needs the token ids since the last copy of the model's windows or "
+                "recurrent state, and other inputs were given: reset() the cache"
+            )
+        self._dirty, self.tokens = True, self.tokens[:, :slots]
+        for seq, row in rows.items():
+            self.resuming.truncate(seq, starts[seq])
+            if starts[seq] < len(row):
+                collections.deque(self._prefill(self.holding(seq, row[: starts[seq]]), row[None]), maxlen=0)
+        self._dirty = False
 
     def select_rows(self, rows: list[int]) -> None:
         """Rebuilds the batch from these rows. A row may repeat, and its copies then share their pages."""
         sequences: list[Sequence] = []
         for row in rows:
             seq = self.sequences[row]
-            sequences.append(seq.fork() if seq in sequences else seq)
+            sequences.append(self.resuming.fork(seq) if seq in sequences else seq)
         dropped = [seq for seq in self.sequences if seq not in sequences]
         self.sequences, self.tokens = sequences, self.tokens[rows]
         for seq in dropped:
@@ -136,13 +180,16 @@ class ShardedCache(TensorlessCache):
             self.model_identity = identity
         shared = [[common_prefix(row, prompt) for row in self.tokens] for prompt in tokens[:, :-1]]
         self.select_rows([int(np.argmax(counts)) for counts in shared])
-        self.truncate(min(map(max, shared)))
+        self.matched = kept = min(map(max, shared))
+        if len(tokens) == 1 and PADDING not in tokens:  # The caller's prefill can show its progress, and add marks.
+            kept = self.resuming.nearest_in_place(self.sequences[0], kept)
+        self.truncate(0 if self.traits.crosses_switch(kept, tokens.shape[1]) else kept)
 
     def drop_padding(self, wanted: np.ndarray) -> None:
         """Keeps only the row that has the most of the `wanted` tokens after its left padding."""
         self._check_open()
         self.truncate(self.length)
-        rows = [row[count:] for row, count in zip(self.tokens, leading_padding(self.tokens != PADDING), strict=True)]
+        rows = self.stored_rows(self.tokens)
         best = int(np.argmax([common_prefix(row, wanted) for row in rows]))
         self.select_rows([best])
         self.tokens = rows[best][None]
@@ -154,14 +201,8 @@ class ShardedCache(TensorlessCache):
         yield
         self.tokens, self._dirty = tokens, False
 
-    def extend(
-        self,
-        tokens: np.ndarray,
-        visible: np.ndarray | None,
-        call: Callable[[], Any],
-        attend: attention.Attend | None = None,
-    ) -> Any:
-        """Runs `call`, which calls the model on `tokens`. `visible` is its attention mask over all slots."""
+    def begin_call(self, tokens: np.ndarray, visible: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Checks a call of the model on `tokens`. Returns the ids of all slots after it, and its mask over them."""
         self._check_open()
         self.ranks.check_same(tokens)
         self.model_identity = self.model_identity or identify(self.model)
@@ -177,18 +218,43 @@ class ShardedCache(TensorlessCache):
                 f"attention_mask must cover the cached tokens and the new: {list(shape)}, not {list(visible.shape)}"
             )
         all_tokens = np.hstack([self.tokens, tokens])
-        skipped = leading_padding(all_tokens != PADDING)
         if (visible & (all_tokens == PADDING)).any():
             raise InvalidRequest("attention_mask shows tokens that were padding before: pass the same mask again")
         if (visible != (all_tokens != PADDING)).any():  # The ids alone no longer explain the new keys.
+            if self.traits.runs_by_rows:
+                raise InvalidRequest("attention_mask hides tokens that this model has already seen: reset() the cache")
             all_tokens[:, self.length :][tokens != PADDING] = UNKNOWN
-        masks = [self._padding_mask(row[count:]) for row, count in zip(visible, skipped, strict=True)]
+        return all_tokens, visible
+
+    def extend(
+        self,
+        tokens: np.ndarray,
+        visible: np.ndarray | None,
+        call: Callable[[], Any],
+        attend: attention.Attend | None = None,
+    ) -> Any:
+        """Runs `call`, which calls the model on `tokens`. `visible` is its attention mask over all slots."""
+        all_tokens, visible = self.begin_call(tokens, visible)
+        skipped = leading_padding(all_tokens != PADDING)
+        if self.traits.runs_by_rows:  # Such a model is given no padding, and its sequences hold none.
+            visible = np.ones_like(visible)
+        masks = [padding_mask(row[count:], self.model.device) for row, count in zip(visible, skipped, strict=True)]
         pad_counts = np.maximum(skipped - self.length, 0).tolist()
-        self._dirty = True
-        result = attention.run_with(self.model, attend or functools.partial(self.attend, pad_counts, masks), call)
-        self.tokens = all_tokens
-        self._dirty = False
-        return result
+        attend = attend or BatchAttention(self.store, self.sequences, pad_counts, masks)
+        with self.growing_rows(all_tokens), self._recurrent_layers():
+            return attention.run_with(self.model, attend, call)
+
+    @contextlib.contextmanager
+    def _recurrent_layers(self) -> Iterator[None]:
+        if not self.traits.recurrence:
+            yield
+            return
+        idle = self.layers
+        try:
+            with self.resuming.states.running(self.sequences, is_first=not self.length) as self.layers:
+                yield
+        finally:
+            self.layers = idle
 
     @contextlib.contextmanager
     def adding(self, token: int) -> Iterator[None]:
@@ -203,28 +269,6 @@ class ShardedCache(TensorlessCache):
         room[0, length] = token
         self.tokens = self._grown = room[:, : length + 1]
         self._dirty = False
-
-    def _padding_mask(self, visible: np.ndarray) -> Any:
-        """Returns a mask that starts at the first hidden key, if there is one. Padding between turns hides keys."""
-        return None if visible.all() else torch.tensor(visible[visible.argmin() :], device=self.model.device)
-
-    def attend(
-        self, pad_counts: list[int], masks: list[Any], layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]
-    ) -> Any:
-        """`pad_counts` tells for each row how many of the new tokens are left padding."""
-        tokens, masked = q.shape[1], any(mask is not None for mask in masks)
-        if len(pad_counts) == 1 and not pad_counts[0] and not masked:
-            return self.sequences[0].decode(q[0], k[0], v[0], layer, **options)[None]
-        rows = [row for row, count in enumerate(pad_counts) if count < tokens]
-        if masked:
-            full = [None if masks[row] is None else masks[row].expand(tokens - pad_counts[row], -1) for row in rows]
-            options = options | {"mask": full}
-        qs, ks, vs = ([array[row, pad_counts[row] :] for row in rows] for array in (q, k, v))
-        results = self.store.decode([self.sequences[row] for row in rows], qs, ks, vs, layer, **options)
-        out = q.new_zeros((*q.shape[:3], v.shape[3]))
-        for row, result in zip(rows, results, strict=True):
-            out[row, pad_counts[row] :] = result
-        return out
 
     def crop(self, tokens_to_remove: Any) -> None:
         """A negative count removes so many slots, and a positive one keeps so many."""

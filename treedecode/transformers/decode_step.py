@@ -8,14 +8,15 @@ import torch
 from ..engine.engine import Engine, rank_of
 from . import forward
 from .batch_step import BatchStep
-from .cache import UNKNOWN, ShardedCache
+from .cache import ShardedCache
+from .padding import UNKNOWN
 
 log = logging.getLogger(__name__)
 
 
 def captured_state(cache: ShardedCache) -> list[Any]:
     """A graph holds the addresses of the weights, and only the code that ran during its capture."""
-    state: list[Any] = [cache.model_identity]
+    state: list[Any] = [cache.model_identity, cache.geometry]
     for module in cache.model.modules():
         tensors = (*module._parameters.values(), *module._buffers.values())
         state += [id(module), *module._forward_hooks, *module._forward_pre_hooks]
@@ -47,6 +48,8 @@ class EngineStep(EagerStep):
 
     def __call__(self, token: int) -> Any:
         """With a graph, each call overwrites the logits of the one before."""
+        if self.cache.traits.crosses_switch(self.cache.length, self.cache.length + 1):
+            return super().__call__(token)
         self._step.inputs[0].fill_(token)
         return self._run(token)
 
@@ -57,8 +60,6 @@ class EngineStep(EagerStep):
 
 
 class RunningAhead(EngineStep):
-    """This needs a graph in which the host takes no part, as it does between nodes."""
-
     def __init__(self, cache: ShardedCache, step: BatchStep) -> None:
         super().__init__(cache, step)
         self._chosen, self._was_chosen = torch.zeros((), dtype=torch.long).pin_memory(), torch.cuda.Event()
@@ -75,6 +76,11 @@ class RunningAhead(EngineStep):
         return token, logits
 
 
+def can_run_ahead(cache: ShardedCache, engine: Engine) -> bool:
+    """The host takes part in a step between nodes. A step in vain cannot be undone in a recurrent state."""
+    return rank_of(engine).topology.nodes == 1 and not (cache.traits.recurrence or cache.traits.rope_switch)
+
+
 def make_step(cache: ShardedCache, graph: bool) -> EagerStep:
     engine, wants_graph = cache.store, graph and cache.model.device.type == "cuda"
     if not isinstance(engine, Engine):
@@ -88,4 +94,4 @@ def make_step(cache: ShardedCache, graph: bool) -> EagerStep:
         log.warning("decoding eagerly, without a CUDA graph: %s", reason)
     elif wants_graph:
         log.info("decoding in a CUDA graph%s", ", with the fused step" if step.fused else "")
-    return (RunningAhead if step.graph and rank_of(engine).topology.nodes == 1 else EngineStep)(cache, step)
+    return (RunningAhead if step.graph and can_run_ahead(cache, engine) else EngineStep)(cache, step)

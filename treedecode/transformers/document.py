@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .. import checks
 from ..api.store import Store
+from ..cache.footprint import CHUNK_TOKENS
 from ..engine.engine import Engine
 from ..errors import InvalidRequest, SnapshotError
 from ..questions.question import Answer, Message, Source
 from ..questions.text_files import without_blank_lines
-from . import forward
 from .answer_text import AnswerText, end_tokens
 from .loading import load_tokenizer
 from .named_document import Text
@@ -39,7 +41,7 @@ class Document(TokenDocument):
         system: str | None = None,
         raw: bool = False,
         cache_dtype: Any = None,
-        chunk_tokens: int = forward.CHUNK_TOKENS,
+        chunk_tokens: int = CHUNK_TOKENS,
         graph: bool = True,
         max_model_len: int | None = None,
     ) -> None:
@@ -87,7 +89,7 @@ class Document(TokenDocument):
             self._source = own if own and not is_same else stored
             if not self._source:
                 raise InvalidRequest("this document has no text: pass text=, or the name of one stored with it")
-            source, revision = _origin(self.cache.model)
+            source, revision, _ = _origin(self.cache.model)
             self._tokenizer = self._tokenizer or load_tokenizer(source, revision=revision)
             framing, now = Framing(self._source.system, self._source.raw), self.created
             self._prompter = Prompter(self._tokenizer, self._source.text, framing, now)
@@ -95,6 +97,9 @@ class Document(TokenDocument):
                 is_stored = self._source is stored or not named.stored
                 named.set_text(Text(self._source.encode(), self._prompter.tokens, bool(own), is_stored))
         return self._source, self._prompter
+
+    def _text_tokens(self) -> Any:
+        return self._prompter.tokens if self._prompter else super()._text_tokens()
 
     def prefill(self, tokens: Any = None, *, progress: Progress | None = None) -> None:
         """Caches the text, or else these token ids. Raises `SnapshotError` if a named document cannot be stored."""
@@ -163,6 +168,9 @@ class Document(TokenDocument):
         slots = min(sum(question.samples for question in questions), MOST_RUNNING)
         if not slots:
             return
+        if len(prompter.tokens):  # A stored document decides the geometry that the graphs are made for.
+            self._prompts += 1
+            self._resume(np.append(prompter.tokens, prompter.tokens[-1]), 0)
         if not (self._batch and self._batch.suits(slots)):
             self._finish_saving()  # A save's copies would spoil the capture of a graph.
             self._drop_batch()
@@ -196,8 +204,7 @@ class Conversation:
         return answer
 
 
-def _origin(model: Any) -> tuple[str, str | None]:
-    """Returns the name and the revision from which the model can be loaded again, in any working directory."""
-    source = str(model.name_or_path)
-    is_folder = os.path.isdir(source)
-    return (os.path.abspath(source), None) if is_folder else (source, getattr(model, "hub_revision", None))
+def _origin(model: Any) -> tuple[str, str | None, dict[str, Any] | None]:
+    """Returns the name, revision and RoPE scaling with which any job can load the model again."""
+    source, (revision, rope_scaling) = str(model.name_or_path), getattr(model, "loaded_with", (None, None))
+    return os.path.abspath(source) if os.path.isdir(source) else source, revision, rope_scaling

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..cache.footprint import CHUNK_TOKENS
 from ..errors import InvalidRequest
 from ..models.division import Division
 from . import attention
-from .cache import PADDING, UNKNOWN, ShardedCache
-from .tensorless_cache import FixedLengthCache
+from .by_rows import forward_by_rows, is_one_call
+from .cache import ShardedCache
+from .padding import PADDING, UNKNOWN
 
-CHUNK_TOKENS = 4096
 SCORED_LOGITS = 1 << 27  # This bounds a chunk that is scored, whose logits are float32.
 PLAIN_INPUTS = ("inputs", "input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep")
 
@@ -36,11 +37,11 @@ def mark_padding(ids: np.ndarray, visible: np.ndarray | None) -> np.ndarray:
     return (np.where(visible[:, -ids.shape[1] :], ids, PADDING) if visible is not None and fits else ids).astype("i4")
 
 
-def positions_of(tokens: np.ndarray, before: np.ndarray) -> np.ndarray:
+def positions_of(tokens: np.ndarray, cache: ShardedCache) -> np.ndarray:
     """Counts positions as `generate` does, which skips padding."""
-    real = tokens != PADDING
+    real, before = tokens != PADDING, cache.tokens
     earlier = (before != PADDING).sum(axis=1, keepdims=True) if len(before) == len(tokens) else 0
-    return np.where(real, real.cumsum(axis=1) - 1 + earlier, 0)
+    return np.where(real, real.cumsum(axis=1) - 1 + earlier, 0) + cache.traits.first_position
 
 
 @torch.compiler.disable
@@ -53,9 +54,16 @@ def sharded_forward(stock: Callable[..., Any], cache: ShardedCache, inputs: dict
     visible = visible_slots(inputs.get("attention_mask"))
     shape = ids.shape[:2]
     tokens = mark_padding(ids.cpu().numpy() if depends_on_ids_only(inputs) else np.full(shape, UNKNOWN), visible)
-    given, default = inputs.get("position_ids"), positions_of(tokens, cache.tokens)
-    positions = cache.length + np.arange(shape[1]) if given is None else given.cpu().numpy()
-    tokens[(tokens != PADDING) & (positions.ndim > 2 or positions != default)] = UNKNOWN
+    given, default = inputs.get("position_ids"), positions_of(tokens, cache)
+    if cache.traits.runs_by_rows:
+        given = torch.tensor(default, device=ids.device) if given is None else given
+        inputs = inputs | {"position_ids": given, "attention_mask": None}
+    positions = (
+        cache.traits.first_position + cache.length + np.arange(shape[1]) if given is None else given.cpu().numpy()
+    )
+    tokens[(tokens != PADDING) & (positions != default).reshape(-1, *shape).any(axis=0)] = UNKNOWN
+    if cache.traits.runs_by_rows and not is_one_call(cache, tokens):
+        return forward_by_rows(stock, cache, inputs, tokens, visible)
     return cache.extend(tokens, visible, lambda: stock(**inputs, **{attention.cache_keyword(cache.model): cache}))
 
 
@@ -79,34 +87,48 @@ def last_logits(model: Any, cache: Any, **inputs: Any) -> Any:
 def _division(cache: ShardedCache, chunk: np.ndarray) -> Division | None:
     """Returns what divides this chunk's tokens among the copies of the weights, if that pays."""
     division = getattr(cache.model, "division", None)
-    return division if division and len(chunk) == 1 and division.suits(chunk.shape[1]) else None
+    can_divide = division and len(chunk) == 1 and not cache.traits.runs_by_rows
+    return division if division and can_divide and division.suits(chunk.shape[1]) else None
 
 
 def _on_own_span(cache: ShardedCache, chunk: np.ndarray, call: Callable[..., Any]) -> Any:
     """Caches the chunk. To the model, this copy's span is a chunk that follows the spans before it."""
     model, count = cache.model, chunk.shape[1]
     own = model.division.own(count)
-    stand_in = FixedLengthCache(len(cache.layers), cache.length + own.start)
+    stand_in = cache.stand_in(cache.length + own.start)
     ids = torch.tensor(chunk[:, own], dtype=torch.long, device=model.device)
-    positions = torch.arange(own.start, own.stop, device=model.device)[None] + cache.length
+    positions = torch.tensor(positions_of(chunk, cache)[:, own], device=model.device)
     attend = functools.partial(model.division.attend, cache.sequences[0], count)
     return cache.extend(chunk, None, lambda: call(model, stand_in, input_ids=ids, position_ids=positions), attend)
 
 
-def prefill(cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int = CHUNK_TOKENS) -> Iterator[Any]:
-    """Runs the model on the part of `tokens` that is not cached yet, and yields each chunk's last logits."""
-    padded = (tokens == PADDING).any()
+def prefill(
+    cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int = CHUNK_TOKENS, stops: set[int] | None = None
+) -> Iterator[Any]:
+    """Runs the model on the part of `tokens` that is not cached yet, and yields each chunk's last logits.
+
+    If `stops` are given, chunks end there, and the rows get marks at those slots and at intervals.
+    """
+    if stops and cache.length in stops:
+        cache.mark_rows(is_stop=True)
     while cache.length < tokens.shape[1]:
-        stop = cache.length + chunk_tokens
-        chunk = tokens[:, cache.length : stop]
-        if not padded and (division := _division(cache, chunk)):
-            yield division.gather(_on_own_span(cache, chunk, last_logits), division.copies)[-1:]
-            continue
-        inputs = {"input_ids": chunk.clip(min=0).astype(np.int64), "position_ids": positions_of(chunk, cache.tokens)}
-        if padded:
-            inputs["attention_mask"] = tokens[:, :stop] != PADDING
-        on_device = {name: torch.tensor(array, device=cache.model.device) for name, array in inputs.items()}
-        yield last_logits(cache.model, cache, **on_device)
+        stop = cache.resuming.chunk_end(cache.length, cache.length + chunk_tokens, tokens.shape[1], stops or set())
+        logits = prefill_chunk(cache, tokens[:, :stop])
+        if stops:
+            cache.mark_rows(is_stop=stop in stops)
+        yield logits
+
+
+def prefill_chunk(cache: ShardedCache, tokens: np.ndarray) -> Any:
+    """Caches the rest of `tokens` in one call, and returns the last logits."""
+    chunk, padded = tokens[:, cache.length :], (tokens == PADDING).any()
+    if not padded and (division := _division(cache, chunk)):
+        return division.gather(_on_own_span(cache, chunk, last_logits), division.copies)[-1:]
+    inputs = {"input_ids": chunk.clip(min=0).astype(np.int64), "position_ids": positions_of(chunk, cache)}
+    if padded:
+        inputs["attention_mask"] = tokens != PADDING
+    on_device = {name: torch.tensor(array, device=cache.model.device) for name, array in inputs.items()}
+    return last_logits(cache.model, cache, **on_device)
 
 
 def all_logits(model: Any, cache: Any, **inputs: Any) -> Any:
@@ -119,7 +141,7 @@ def score_chunk(cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int, top:
     """Caches the next chunk of all but the last token, and returns `logprob_rows` for the token after each."""
     model, start = cache.model, cache.length
     most = min(chunk_tokens, SCORED_LOGITS // model.config.get_text_config().vocab_size + 1)
-    stop = min(start + most, len(tokens) - 1)
+    stop = cache.resuming.chunk_end(start, start + most, len(tokens) - 1, set())
     chunk, ids = tokens[None, start:stop], torch.tensor(tokens[start : stop + 1], dtype=torch.long, device=model.device)
     if division := _division(cache, chunk):
         logits = _on_own_span(cache, chunk, all_logits)

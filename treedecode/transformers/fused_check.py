@@ -11,6 +11,7 @@ import torch
 from ..models.recognition import why_not_fused
 from . import attention, forward
 from .ranks import Ranks
+from .recurrent_layers import new_layers
 from .tensorless_cache import FixedLengthCache
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def fused_model(model: Any, ranks: Ranks, tokens: int) -> Callable[[Any, Any, at
         return fused(ids, positions, lambda i, q, k, v: attend(i, q[:, None], k[:, None], v[:, None], options[i])[:, 0])
 
     def stock(ids: Any, positions: Any, attend: attention.Attend) -> Any:
-        cache = FixedLengthCache(model.config.num_hidden_layers, 1)
+        cache = FixedLengthCache(new_layers(model.config), 1)
         call = functools.partial(forward.last_logits, model, cache, input_ids=ids, position_ids=positions)
         return attention.run_with(model, attend, call)
 

@@ -19,14 +19,17 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def identify(model: Any) -> dict[str, Any]:
+    text = model.config.get_text_config(decoder=True)
     settings = {
         name: _digest(value)
-        for name, value in model.config.get_text_config(decoder=True).to_dict().items()
+        for name, value in text.to_dict().items()
         if not (name.startswith(("_", "output_")) or name.endswith("_token_id") or name in IRRELEVANT_SETTINGS)
     }
     # RoPE's frequencies are computed, not loaded, so their last bits vary between machines. A sum of logarithms can be
     # compared with a tolerance, and still shows that `model.bfloat16()` has rounded them.
-    frequencies = (buffer for name, buffer in model.named_buffers() if "inv_freq" in name and "original" not in name)
+    is_switched = "longrope" in str(getattr(text, "rope_parameters", None))  # Its frequencies follow the last call.
+    buffers = model.named_buffers(remove_duplicate=not is_switched)
+    frequencies = (buffer for name, buffer in buffers if "inv_freq" in name and ("original" in name) == is_switched)
     return {
         "source": str(model.name_or_path)[-200:],
         "dtype": str(model.dtype).removeprefix("torch."),

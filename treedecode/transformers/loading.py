@@ -8,6 +8,7 @@ import transformers
 
 from ..errors import InvalidRequest, Unavailable
 from .compatibility import check_config
+from .rope_scaling import scale_rope
 
 
 def check_revision(source: str, revision: str | None) -> None:
@@ -22,20 +23,28 @@ def _load(kind: Any, source: str, **keywords: Any) -> Any:
         raise InvalidRequest(f"cannot load the model {source!r}: {error}") from error
 
 
-def load_config(source: str, **keywords: Any) -> Any:
+def auto_class(config: Any) -> Any:
+    """Some checkpoints that also see images have no class for their text alone."""
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForImageTextToText if sees and not is_causal else transformers.AutoModelForCausalLM
+
+
+def load_config(source: str, rope_scaling: Any = None, **keywords: Any) -> Any:
     check_revision(source, keywords.get("revision"))
     config = _load(transformers.AutoConfig, source, **keywords)
+    if rope_scaling is not None:
+        scale_rope(config, rope_scaling)
     check_config(config)
     return config
 
 
-def load_model(source: str, device: str, **keywords: Any) -> Any:
+def load_model(source: str, config: Any, device: str, **keywords: Any) -> Any:
     transformers.logging.disable_progress_bar()
     if device != "cpu" and not torch.cuda.is_available():
         raise Unavailable("torch sees no GPU: install a CUDA build of it, or pass --device cpu")
-    model, report = _load(
-        transformers.AutoModelForCausalLM, source, **{"dtype": "auto"} | keywords, output_loading_info=True
-    )
+    keywords = {"dtype": "auto"} | keywords | {"config": config, "output_loading_info": True}
+    model, report = _load(auto_class(config), source, **keywords)
     if missing := sorted(report["missing_keys"]):
         raise InvalidRequest(f"the model {source!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     try:

@@ -3,6 +3,7 @@
 Each prefilled chunk replaces it in one step, so neither a checkpoint nor another client ever sees half of a change.
 """
 
+import contextlib
 import datetime
 import logging
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ..api import marks
 from ..api.sequence import Sequence
 from ..api.store import Store
 from ..engine.engine import Engine, rank_of
@@ -20,7 +22,6 @@ from . import attention, identity
 from .cache import ShardedCache, common_prefix
 from .forward import last_logits
 from .stored_document import StoredDocument
-from .tensorless_cache import FixedLengthCache
 
 log = logging.getLogger(__name__)
 FORMAT = 2
@@ -55,6 +56,15 @@ def shared_tokens(entry: dict[str, Any], tokens: np.ndarray) -> int:
     return [0, *lengths][equal.index(False)]
 
 
+def usable_tokens(cache: ShardedCache, document: Sequence | Stored, shared: int, prompt_tokens: int) -> int:
+    """Returns how many of the `shared` tokens a prompt can go on from."""
+    if isinstance(document, Sequence):
+        usable = cache.resuming.nearest(document, shared)
+    else:
+        usable = cache.resuming.nearest_among(document.entry.points(), document.entry.geometry.retain, shared)
+    return 0 if cache.traits.crosses_switch(usable, prompt_tokens) else usable
+
+
 def mismatch(cache: ShardedCache, entry: Any, dtype: str) -> str | None:
     """Says why a document with this metadata and cache dtype does not suit the cache. This is collective."""
     if not isinstance(entry, dict) or entry.get("format") not in (1, FORMAT):
@@ -65,27 +75,51 @@ def mismatch(cache: ShardedCache, entry: Any, dtype: str) -> str | None:
     return None if dtype == own else f"has cache dtype {dtype}, not {own}"
 
 
-def spot_check(model: Any, fork: Sequence, tokens: np.ndarray) -> str | None:
+def other_form(cache: ShardedCache, fork: Sequence) -> str | None:
+    """A batch needs sequences of one geometry."""
+    if fork._geometry == cache.sequences[0]._geometry:
+        return None
+    return "has whole windows or expanded keys, as an earlier release stored them"
+
+
+def spot_check(cache: ShardedCache, fork: Sequence, tokens: np.ndarray) -> str | None:
     """Recomputes the first keys and values, to catch changes that `identity` misses, such as a hook or new code."""
-    count, errors = min(fork.length(), SPOT_CHECK_TOKENS), []
-    start = fork.fork(count)
+    model, traits, errors = cache.model, cache.traits, [0.0]
+    count = min(fork.length(), SPOT_CHECK_TOKENS, traits.chunk or SPOT_CHECK_TOKENS)
+    has_dropped, scratch = marks.points(fork)[-1].reach if fork.retain else 0, fork.fork(0)
+    positions = [traits.first_position + index for index in range(count)]
+    if traits.crosses_switch(count, fork.length()):  # One far token makes the model rotate all as a long text.
+        positions.append(traits.rope_switch or 0)
 
     def compare(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-        for computed, stored in zip((k, v), start.read(layer), strict=True):
-            new, old = computed[0].flatten(1).float().cpu(), torch.tensor(stored.astype("f4")).flatten(1)
-            # The median ignores the odd token that rounding has routed to another expert.
-            errors.append(((new - old).norm(dim=1) / old.norm(dim=1).clamp(min=1e-20)).median().item())
-        return start.attend(q[0], layer, **options)[None]
+        if not scratch.length(layer):
+            arrays = [None if x is None else x[0].clone() for x in (k, v)]
+            is_kept = not (has_dropped and fork.retain and fork.retain[layer])
+            for computed, stored in zip(arrays, fork.read(layer, 0, count) if is_kept else (), strict=False):
+                if computed is not None:
+                    errors.append(_distance(computed[:count], old := torch.tensor(stored.astype("f4"))))
+                    computed[:count] = old  # So rounding does not add up over the layers.
+            scratch.append(arrays[0], arrays[1], layer)
+        return scratch.attend(q[0], layer, **options)[None]
 
     try:
-        ids = torch.tensor(tokens[None, :count], dtype=torch.long, device=model.device)
-        attention.run_with(model, compare, lambda: last_logits(model, FixedLengthCache(fork.layers), input_ids=ids))
+        ids = torch.tensor(np.resize(tokens[:count], (1, len(positions))), dtype=torch.long, device=model.device)
+        inputs = {"input_ids": ids, "position_ids": torch.tensor([positions], device=model.device)}
+        attention.run_with(
+            model, compare, lambda: last_logits(model, traits.stand_in(0, fork.values_in_keys), **inputs)
+        )
     finally:
-        start.free()
+        scratch.free()
     # Another device or chunk size rounds differently, and TF32 does so even in float32.
     bound = 0.02 if (model.dtype, fork.dtype) == (torch.float32, "float32") else 0.25
     problem = f"holds keys and values that are {max(errors):.0%} from those that this model computes"
     return problem if max(errors) > bound else None
+
+
+def _distance(computed: Any, stored: Any) -> float:
+    """The median ignores the odd token that rounding has routed to another expert."""
+    new, old = computed.flatten(1).float().cpu(), stored.flatten(1)
+    return ((new - old).norm(dim=1) / old.norm(dim=1).clamp(min=1e-20)).median().item()
 
 
 class Text(NamedTuple):
@@ -148,13 +182,16 @@ class NamedDocument:
         while True:
             self._entry, found = self._look_up()
             shared = shared_tokens(self._entry, tokens) if found else 0
-            if shared <= cache.length or (fork := self._fork(found, shared)):
-                break
-        if shared > cache.length:
+            with contextlib.suppress(NotFound):  # Another client has just replaced it.
+                usable = usable_tokens(cache, found, shared, len(tokens) + 1) if found else 0
+                if usable <= cache.length or (fork := self._fork(found, usable)):
+                    break
+        cache.matched = max(cache.matched, shared)
+        if usable > cache.length:
             assert fork
             try:
                 fork = cache.partition.adopt(fork) if cache.partition else fork
-                self._refuse(spot_check(cache.model, fork, tokens))
+                self._refuse(spot_check(cache, fork, tokens))
                 fork, cache.sequences[0] = cache.sequences[0], fork
                 cache.tokens = tokens[None, : cache.sequences[0].length()]
             finally:
@@ -162,12 +199,9 @@ class NamedDocument:
         return self._entry["tokens"] - shared if isinstance(found, Sequence) and self._may_write else 0
 
     def _fork(self, found: Sequence | Stored | None, tokens: int) -> Sequence | None:
-        """Returns None if another client or job has just replaced it."""
+        """Returns None if another job has just replaced it."""
         if isinstance(found, Sequence):
-            try:
-                return found.fork(min(tokens, found.length(found.layers - 1)))
-            except NotFound:
-                return None
+            return found.fork(min(tokens, found.length(found.layers - 1)))
         assert self.stored
         assert found
         return self.stored.load(found, tokens)
@@ -200,7 +234,8 @@ class NamedDocument:
             )  # It has its own system message.
             is_wanted &= not (is_known or leaves_text)
             tokens, is_last = tokens[:common], is_last or common == len(text.tokens)
-        if not is_wanted:
+        tokens = tokens[: self._cache.resuming.nearest(seq, len(tokens)) if is_wanted else 0]
+        if not is_wanted or (seq.length() and not len(tokens)):
             self.advance()
             return
         if text:

@@ -5,7 +5,8 @@ import collections
 import numpy as np
 
 from . import forward
-from .cache import PADDING, ShardedCache, common_prefix, leading_padding
+from .cache import ShardedCache, common_prefix
+from .padding import PADDING, leading_padding
 
 FEWEST_SHARED = 16  # For fewer tokens, one call of the model for all rows is faster.
 
@@ -37,4 +38,5 @@ def _prefill_shared(cache: ShardedCache, shared: np.ndarray, chunk_tokens: int) 
 
 
 def _prefill(cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int) -> None:
-    collections.deque(forward.prefill(cache, tokens, chunk_tokens), maxlen=0)
+    stops = cache.resuming.stops(cache.length, max(cache.matched, cache.length), tokens.shape[1])
+    collections.deque(forward.prefill(cache, tokens, chunk_tokens, stops), maxlen=0)

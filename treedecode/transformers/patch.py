@@ -6,15 +6,18 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from transformers import LogitsProcessorList
+from transformers import GenerationMixin, LogitsProcessorList
 
 from ..api.store import Store
+from ..cache.footprint import CHUNK_TOKENS
 from ..engine.engine import Engine
 from ..errors import InvalidRequest
 from . import attention, forward
 from .cache import ShardedCache
-from .compatibility import geometry_of, unwrap
+from .compatibility import check_loaded, traits_of, unwrap
 from .padded_batch import prefill_batch
+from .ranks import Ranks
+from .trial import check_against_stock, needs_trial
 
 
 def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache:
@@ -24,19 +27,25 @@ def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache
     """
     if not isinstance(store, Store):
         raise InvalidRequest(f"store must be a Client or an Engine, not {type(store).__name__}")
-    model = unwrap(model)
+    check_loaded(model := unwrap(model))
     if hasattr(model, "partition") and model.partition.engine is not store:
         raise InvalidRequest("this model's weights are cut over the ranks of another engine: attach it to that one")
-    geometry = geometry_of(model) | ({} if cache_dtype is None else {"dtype": cache_dtype})
+    traits = traits_of(model)
     if isinstance(store, Engine) and store.device != "cpu" and str(model.device) not in ("cpu", store.device):
         raise InvalidRequest(
             f"the model is on {model.device}, and this rank uses {store.device}: model.to(store.device)"
         )
-    cache = ShardedCache(model, store, geometry)
-    for name, sharded in (("forward", forward.sharded_forward), ("generate", _sharded_generate)):
+    patches = {"forward": forward.sharded_forward, "generate": _sharded_generate}
+    if hasattr(model.config, "original_max_position_embeddings"):
+        patches["prepare_inputs_for_generation"] = _prepare_inputs
+    for name, sharded in patches.items():
         if not isinstance(stock := getattr(model, name), _PatchedMethod):
             setattr(model, name, _PatchedMethod(model, stock, sharded))
-    return cache
+    if needs_trial(model, Ranks(store)):
+        with ShardedCache(model, store, traits, traits.geometry, forward.prefill) as cache:
+            check_against_stock(cache)
+    geometry = traits.geometry | ({} if cache_dtype is None else {"dtype": cache_dtype})
+    return ShardedCache(model, store, traits, geometry, forward.prefill)
 
 
 class _PatchedMethod:
@@ -67,6 +76,12 @@ class _PatchedMethod:
         return self._sharded(self._stock, caches[0], given)
 
 
+def _prepare_inputs(_: Callable[..., Any], cache: ShardedCache, given: dict[str, Any]) -> Any:
+    """Phi's own method drops the cache where its RoPE switches. Ours makes the keys again by itself."""
+    model = cache.model
+    return GenerationMixin.prepare_inputs_for_generation(model, **given, **{attention.cache_keyword(model): cache})
+
+
 def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dict[str, Any]) -> Any:
     """Stock `generate` assumes that the cache matches the prompt and the batch size, so this first adjusts it."""
     model = cache.model
@@ -76,7 +91,7 @@ def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dic
         return given[name] if name in given else next((value for value in configured if value is not None), None)
 
     ids = next((given[name] for name in ("inputs", "input_ids") if given.get(name) is not None), None)
-    _check_settings(cache, setting, 0 if ids is None else ids.shape[1])
+    _check_settings(cache, setting)
     visible = forward.visible_slots(given.get("attention_mask"))
     if ids is not None and visible is None:
         visible = _inferred_mask(ids, setting)
@@ -87,13 +102,14 @@ def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dic
         ids is None
         or not forward.depends_on_ids_only(given)
         or "position_ids" in given
+        or cache.traits.first_position  # `generate` counts from zero all the same.
         or setting("output_hidden_states")
     ):
         cache.reset()
     else:
         tokens = forward.mark_padding(ids.cpu().numpy(), visible)
         cache.ranks.check_same(tokens)
-        prefill_batch(cache, tokens, setting("prefill_chunk_size") or forward.CHUNK_TOKENS)
+        prefill_batch(cache, tokens, setting("prefill_chunk_size") or CHUNK_TOKENS)
         cache.batch_repeat_interleave(copies)
         cache.repeats_prompt = cache.length > 0
     if cache.length:
@@ -116,7 +132,7 @@ def _inferred_mask(ids: Any, setting: Callable[[str], Any]) -> Any:
     return forward.visible_slots(ids != padding)
 
 
-def _check_settings(cache: ShardedCache, setting: Callable[[str], Any], prompt_tokens: int) -> None:
+def _check_settings(cache: ShardedCache, setting: Callable[[str], Any]) -> None:
     refusals = {
         "output_attentions": "is not available: use Sequence.weights",
         "token_healing": "changes the prompt after it has been cached: heal it first",
@@ -129,6 +145,3 @@ def _check_settings(cache: ShardedCache, setting: Callable[[str], Any], prompt_t
             raise InvalidRequest(f"with a sharded cache, {name} {reason}")
     if setting("use_cache") is False:
         raise InvalidRequest("use_cache is off in the arguments or the model's generation_config: pass use_cache=True")
-    limit, new_tokens = getattr(cache.model.config, "original_max_position_embeddings", None), setting("max_new_tokens")
-    if limit and (prompt_tokens + new_tokens if new_tokens else setting("max_length") or prompt_tokens + 20) > limit:
-        raise InvalidRequest(f"this model's generate discards its cache beyond {limit} tokens: stay within those")

@@ -1,8 +1,23 @@
-"""Works out how many tokens a model can take, and refuses a prompt that would exceed that."""
+"""Works out a model's positions and how many tokens it can take, and refuses a prompt of more."""
 
 from typing import Any
 
 from ..errors import InvalidRequest
+
+OFFSET_TYPES = (
+    "camembert",
+    "data2vec-text",
+    "roberta",
+    "roberta-prelayernorm",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "xmod",
+)
+
+
+def first_position(config: Any) -> int:
+    """RoBERTa and its copies number their positions from after the padding token's id."""
+    return config.pad_token_id + 1 if config.model_type in OFFSET_TYPES else 0
 
 
 def position_limit(config: Any) -> int | None:
@@ -10,7 +25,7 @@ def position_limit(config: Any) -> int | None:
     limit, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
     if limit and rope.get("rope_type") in ("linear", "yarn"):  # These are often turned on without raising the limit.
         limit = max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
-    return limit
+    return limit and limit - first_position(config)
 
 
 def check_position_limit(config: Any, prompt_tokens: int, new_tokens: int, max_model_len: int | None) -> None:

@@ -23,8 +23,9 @@ from ..models.joining import cut_over_ranks
 from ..settings import MODEL_DTYPES
 from ..sizes import format_size
 from .compatibility import check_config
-from .loading import check_revision, load_model
+from .loading import auto_class, check_revision, load_model
 from .placing import Room
+from .rope_scaling import scale_rope
 
 log = logging.getLogger(__name__)
 HUB_KEYWORDS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -37,7 +38,7 @@ def load(
     """Returns a model on the engine's device, whose parameters are this rank's share. All ranks must call this.
 
     `weights` is "node" for a copy on each node, "all" for one copy over all ranks, "replicated" for a copy on each
-    rank, or "auto". Other keywords mean what they mean to `from_pretrained`.
+    rank, or "auto". `rope_scaling` is merged into the model's RoPE. Other keywords are those of `from_pretrained`.
     """
     if not isinstance(engine, Engine):
         raise InvalidRequest(f"load needs an Engine, in whose ranks the model runs, not {type(engine).__name__}")
@@ -50,16 +51,17 @@ def load(
     if len(set(map(tuple, topology.gather([source, wanted, str(dtype)])))) > 1:
         raise InvalidRequest("the ranks must all load the same model, with the same dtype and weights")
     check_revision(source, revision := keywords.get("revision"))
-    model = _Loader(source, engine, keywords).load(wanted)
+    rope_scaling = keywords.pop("rope_scaling", None)
+    model = _Loader(source, engine, rope_scaling, keywords).load(wanted)
     model.name_or_path = model.config.name_or_path = source
-    model.hub_revision = revision  # A stored document says which to load again.
+    model.loaded_with = revision, rope_scaling  # A stored document says how to load it again.
     return model
 
 
 class _Loader:
-    def __init__(self, source: str, engine: Engine, keywords: dict[str, Any]) -> None:
+    def __init__(self, source: str, engine: Engine, rope_scaling: Any, keywords: dict[str, Any]) -> None:
         self._source, self._engine, self._topology = source, engine, rank_of(engine).topology
-        self._folder, self._keywords = source, keywords
+        self._folder, self._rope_scaling, self._keywords = source, rope_scaling, keywords
         if self._topology.size > 1:  # A single rank leaves the download to `from_pretrained`.
             hub = {name: keywords.pop(name) for name in HUB_KEYWORDS if name in keywords}
             subfolder = keywords.pop("subfolder", "")
@@ -98,10 +100,13 @@ class _Loader:
         if config is None or isinstance(config, str | os.PathLike):
             remote = {"trust_remote_code": build["trust_remote_code"], "return_unused_kwargs": True}
             config, unused = transformers.AutoConfig.from_pretrained(config or self._folder, **remote, **given)
+        self._config = config = copy.deepcopy(config)
+        if self._rope_scaling is not None:
+            scale_rope(config, self._rope_scaling)
         check_config(config)
         dtype = given.get("dtype") or config.dtype or stored_dtype(Path(self._folder), config)
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **build)
+            model = auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, **build)
         return model, [name for name in unused if name in given and name != "dtype"]
 
     def load(self, wanted: str) -> Any:
@@ -124,7 +129,10 @@ class _Loader:
         if not is_quantised:
             room.choose("replicated", 1, lambda _: size)
         room.take(size // 2 if is_quantised else size)
-        return self._on_all_ranks(lambda: load_model(self._folder, self._engine.device, **self._keywords))
+        # The configuration has taken the other keywords.
+        passed = ("dtype", "subfolder", "quantization_config", *HUB_KEYWORDS, *BUILD_KEYWORDS, *self._unused)
+        keywords = {name: value for name, value in self._keywords.items() if name in passed}
+        return self._on_all_ranks(lambda: load_model(self._folder, self._config, self._engine.device, **keywords))
 
     def _plan(self) -> tuple[Any, Any, str | None]:
         """Returns the cuts and the checkpoint, or else why the model cannot be cut."""

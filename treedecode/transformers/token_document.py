@@ -1,6 +1,7 @@
 """The part of `Document` that works on token ids. It prefills only what is new, and then decodes."""
 
 import datetime
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from ..api.store import Store
 from ..errors import CacheFull, Error, InvalidRequest, SnapshotError
 from ..sizes import format_size
 from . import forward
-from .cache import ShardedCache
+from .cache import ShardedCache, common_prefix
 from .decode_step import EagerStep, RunningAhead, make_step
 from .named_document import NamedDocument
 from .patch import attach
@@ -110,7 +111,7 @@ class TokenDocument:
             self._finish_saving()  # A save's copies would spoil the capture of a graph.
             self._step = None  # This frees the old graph's memory before the next is captured.
             self._step = make_step(self.cache, self._graph)
-        return self._decode(self._prefill(prompt, progress), count, sampler, ends, self._prompts)
+        return self._decode(self._prefill(prompt, progress, asks=True), count, sampler, ends, self._prompts)
 
     def _cache_all(self, tokens: Any, progress: Progress | None) -> int:
         """Returns how many of the tokens were cached already."""
@@ -136,6 +137,7 @@ class TokenDocument:
             if progress:
                 progress(first, len(text) - 1)
             chunk = forward.score_chunk(self.cache, text, self._chunk_tokens)[:, 0]
+            self.cache.mark_rows(is_stop=False)
             self._broadcast_token(NOT_FINITE if chunk.isnan().any() else 0)
             scores[first - start + 1 :][: len(chunk)] = chunk
         if progress:
@@ -146,8 +148,19 @@ class TokenDocument:
         return scores
 
     def _keep(self, prompt: np.ndarray, is_last: bool) -> None:
-        if self._named:
-            self._named.keep(self.cache.sequences[0], prompt[: self.cache.length], is_last)
+        if not self._named:
+            return
+        cache, seq = self.cache, self.cache.sequences[0]
+        # Another job can go on only from a mark. This sequence has its own state, and needs none for every chunk.
+        borrows_mark = cache.traits.recurrence and cache.resuming.is_due(seq, is_stop=True)
+        kept = cache.resuming.fork(seq) if borrows_mark else seq
+        try:
+            if borrows_mark:
+                cache.holding(kept, cache.tokens[0]).mark_rows(is_stop=True)
+            self._named.keep(kept, prompt[: cache.length], is_last)
+        finally:
+            if borrows_mark:
+                kept.free()
 
     def _check_prompt(self, tokens: Any) -> np.ndarray:
         prompt = np.asarray(tokens.cpu() if torch.is_tensor(tokens) else tokens)
@@ -166,16 +179,19 @@ class TokenDocument:
         reclaimable = self._named.recall(cache, prompt[:-1]) if self._named else 0
         seq, missing = cache.sequences[0], len(prompt) + new_tokens - cache.length
         try:
-            seq.reserve(missing)
+            seq.reserve(missing, at_once=self._chunk_tokens)
         except CacheFull as error:
+            if cache.resuming.unmark_all(seq):
+                self._resume(prompt, new_tokens)
+                return
             self._check_room(missing, reclaimable, error)
             self._finish_saving()
             self._keep(prompt, is_last=False)  # This frees the named tokens that differ from the prompt.
-            seq.reserve(missing)
+            seq.reserve(missing, at_once=self._chunk_tokens)
 
     def _check_room(self, tokens: int, reclaimable: int, error: CacheFull) -> None:
-        ranks, bytes_per_rank = self.cache.store.stats()["ranks"], self.cache.bytes_per_rank
-        free = min(rank["capacity_bytes"] - rank["used_bytes"] for rank in ranks)
+        ranks, free = self.cache.store.stats()["ranks"], self.cache.free_bytes()
+        bytes_per_rank = functools.partial(self.cache.bytes_per_rank, at_once=self._chunk_tokens)
         if not reclaimable or bytes_per_rank(tokens + 1) + 2 * bytes_per_rank(1) > free + bytes_per_rank(reclaimable):
             raise CacheFull(
                 f"{tokens} more tokens need {format_size(bytes_per_rank(tokens))} of cache on each of {len(ranks)} "
@@ -183,11 +199,21 @@ class TokenDocument:
                 "cache_dtype (--cache-dtype) int8"
             ) from error
 
-    def _prefill(self, prompt: np.ndarray, progress: Progress | None) -> Any:
+    def _stops(self, prompt: np.ndarray, asks: bool) -> set[int]:
+        """If the same prompt is asked again, the model must be able to run its last token once more."""
+        cache = self.cache
+        total = len(prompt) - (asks and bool(cache.traits.recurrence))
+        stops = cache.resuming.stops(cache.length, min(cache.matched, total), total)
+        return stops and stops | {common_prefix(prompt[:total], self._text_tokens())} - {0}
+
+    def _text_tokens(self) -> np.ndarray:
+        return np.empty(0, np.int32)
+
+    def _prefill(self, prompt: np.ndarray, progress: Progress | None, asks: bool = False) -> Any:
         """Returns the last token's logits, or None if that was cached."""
         logits, progress = None, progress or (lambda cached, total: None)
         progress(self.cache.length, len(prompt))
-        for logits in forward.prefill(self.cache, prompt[None], self._chunk_tokens):
+        for logits in forward.prefill(self.cache, prompt[None], self._chunk_tokens, self._stops(prompt, asks)):
             self._broadcast_token(Sampler().choose(logits))  # This raises on NaN before the chunk is saved.
             self._keep(prompt, is_last=self.cache.length == len(prompt))
             progress(self.cache.length, len(prompt))

@@ -13,9 +13,16 @@ from ..engine.resources import free_host_memory
 from . import attention
 from .cache import ShardedCache
 from .forward import last_logits
-from .tensorless_cache import FixedLengthCache
+from .mamba_scan import forgets_between_chunks
 
 STOCK_CHUNK_TOKENS, READ_TOKENS, SAMPLED_LAYERS = 128, 1 << 14, 4
+
+
+def _stock_chunk_tokens(cache: ShardedCache) -> int:
+    """The stock code is right in chunks only if it keeps its state, and if the first already has the final RoPE."""
+    if forgets_between_chunks(cache.model):
+        return cache.length
+    return max(STOCK_CHUNK_TOKENS, (cache.traits.rope_switch or 0) + 1)
 
 
 def stock_fits(cache: ShardedCache) -> bool:
@@ -25,7 +32,7 @@ def stock_fits(cache: ShardedCache) -> bool:
     q_heads //= cache.partition.mesh.head_groups if cache.partition else 1
     head_bytes = [(shape.head_dim + shape.value_dim) * model.dtype.itemsize for shape in shapes]
     stored, repeated = np.dot(head_bytes, [shape.kv_heads for shape in shapes]).item(), q_heads * max(head_bytes)
-    scores = 4 * 4 * q_heads * STOCK_CHUNK_TOKENS  # Eager attention holds a few float32 copies of them.
+    scores = 4 * 4 * q_heads * _stock_chunk_tokens(cache)  # Eager attention holds a few float32 copies of them.
     free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else free_host_memory()
     return all(cache.ranks.gather(1.5 * _sharers(cache) * cache.length * (stored + repeated + scores) < free))
 
@@ -46,9 +53,13 @@ def logit_difference(cache: ShardedCache, logits: list[Any]) -> tuple[float, int
     prompt_tokens, plain = cache.length - len(logits) + 1, DynamicCache(config=model.config)
     model.set_attn_implementation("eager")
     try:
-        for chunk in tokens[:, :prompt_tokens].split(STOCK_CHUNK_TOKENS, dim=1):
+        for chunk in tokens[:, :prompt_tokens].split(_stock_chunk_tokens(cache), dim=1):
             expected = [last_logits(model, plain, input_ids=chunk)]
-        expected += [last_logits(model, plain, input_ids=token[None]) for token in tokens[:, prompt_tokens:].T]
+        for stop in range(prompt_tokens + 1, cache.length + 1):
+            if cache.traits.crosses_switch(stop - 1, stop):
+                plain = DynamicCache(config=model.config)
+            start = 0 if cache.traits.crosses_switch(stop - 1, stop) else stop - 1
+            expected.append(last_logits(model, plain, input_ids=tokens[:, start:stop]))
     finally:
         model.set_attn_implementation(stock)
     ours, theirs = torch.cat(logits).float(), torch.cat(expected).float()
@@ -70,7 +81,7 @@ def attention_error(cache: ShardedCache) -> tuple[float, float]:
         return out[None].to(q.dtype)
 
     token = torch.tensor(cache.tokens[:, -1:], dtype=torch.long, device=model.device)
-    trial_cache = FixedLengthCache(seq.layers, cache.length - 1)
+    trial_cache = cache.stand_in(cache.length - 1)
     attention.run_with(model, attend, lambda: last_logits(model, trial_cache, input_ids=token))
     worst = cache.ranks.gather(float(np.max(errors)))  # With cut weights, each rank has seen only its own heads.
     return float(np.max(worst)), reference.ERROR_BOUNDS[seq.dtype]

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic_core
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ...errors import InvalidRequest
 from ...questions.fields import Fields, Items, SamplingFields, validated
@@ -18,6 +18,13 @@ TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
 class TextPart(Fields):
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, part: Any) -> Any:
+        if isinstance(part, dict) and part.get("type") in ("image_url", "input_audio", "video_url", "file"):
+            raise ValueError(f"this server runs only the text side of a model, so it cannot take {part['type']}")
+        return part
 
 
 class CalledFunction(Fields):

@@ -41,14 +41,14 @@ class Batch:
         self, cache: ShardedCache, engine: Engine, tokenizer: Any, slots: int, chunk_tokens: int, graph: bool
     ) -> None:
         self._cache, self._tokenizer, self._slots = cache, tokenizer, slots
-        self._runner = Runner(cache.model, engine, cache.sequences[0].dtype, chunk_tokens)
+        self._runner = Runner(cache.empty_twin(), engine, chunk_tokens)
         if graph:
             self._runner.capture(slots)
         self._runner.warm_up(1)
         self._made_for, self._ends = captured_state(self._runner.cache), end_tokens(cache.model, tokenizer)
 
     def suits(self, slots: int) -> bool:
-        has_changed = self._made_for != captured_state(self._runner.cache)
+        has_changed = self._made_for != captured_state(self._cache)
         return slots <= self._slots and not any(self._cache.ranks.gather(has_changed))
 
     def free(self) -> None:
@@ -58,7 +58,7 @@ class Batch:
         self, questions: list[Question], prompter: Prompter, limit: int | None, on_step: Callable[[], None]
     ) -> Iterator[tuple[Question, list[Answer]]]:
         """The cache holds the tokens of `prompter`. Yields each question with its samples as it ends."""
-        ranks, memory, sampler = self._cache.ranks, Memory(self._runner.cache), Sampler()
+        ranks, memory, sampler = self._cache.ranks, Memory(self._runner.cache, self._runner.chunk_tokens), Sampler()
         scheduler, waiting = Scheduler(self._runner, memory, self._slots), collections.deque(enumerate(questions))
         asked, seed = dict[int, Asked](), ranks.broadcast(secrets.randbits(63))
         try:

@@ -19,10 +19,11 @@ class Generation:
     prompt: np.ndarray
     generated: list[int] = field(default_factory=list)
 
-    # These three are set only while it runs.
+    # These four are set only while it runs.
     seq: Sequence | None = None
     cached: int = 0
     node: Node | None = None  # Evicting this prefix would free nothing.
+    stops: set[int] = field(default_factory=set)  # Its prefill leaves marks at these lengths.
 
     reused: int | None = None  # So many tokens were cached when it first ran.
     is_announced: bool = False  # The front has been told that the prompt is prefilled.

@@ -2,10 +2,12 @@
 
 import bisect
 import contextlib
+import functools
 from collections.abc import Callable
 
 from ...api.geometry import MAX_TOKENS
 from ...api.sequence import Sequence
+from ...cache.footprint import CHUNK_TOKENS
 from ...errors import CacheFull, NotFound
 from ...kernels.abi import PAGE_TOKENS
 from ..cache import ShardedCache
@@ -20,12 +22,12 @@ def free_if_there(named: Sequence) -> None:
 
 
 class Memory:
-    def __init__(self, cache: ShardedCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: ShardedCache, chunk_tokens: int = CHUNK_TOKENS) -> None:
+        self._cache, self._bytes_of = cache, functools.partial(cache.bytes_per_rank, at_once=chunk_tokens)
         self._capacity = min(rank["capacity_bytes"] for rank in cache.store.stats()["ranks"])
         # A lone request must fit whatever it shares, and it may have to copy the last block of each layer.
         self.capacity_tokens = self._tokens_in(self._capacity - 2 * cache.bytes_per_rank(1))
-        self.index = PrefixIndex(self.capacity_tokens)
+        self.index = PrefixIndex(self.capacity_tokens, cache.resuming.nearest)
         self.foreign: list[Sequence] = []  # These prefixes of other models go first.
         self.is_saving = False  # While a checkpoint holds the pages, evicting would free none.
         self.is_loading = False  # A stored document holds room, which can be evicted once it has been read.
@@ -35,7 +37,7 @@ class Memory:
         return self.is_saving or self.is_loading
 
     def _tokens_in(self, size: int) -> int:
-        return max(bisect.bisect(range(MAX_TOKENS), size, key=self._cache.bytes_per_rank) - 1, 0)
+        return max(bisect.bisect(range(MAX_TOKENS), size, key=self._bytes_of) - 1, 0)
 
     def claim(self, take: Callable[[], object], tokens: int, kept: list[Node], at_any_cost: bool) -> bool:
         """Evicts until `take` succeeds in getting room for so many tokens, and returns whether it did.
@@ -56,9 +58,9 @@ class Memory:
             while self.foreign:
                 free_if_there(self.foreign.pop())
             return True
-        free = min(rank["capacity_bytes"] - rank["used_bytes"] for rank in self._cache.store.stats()["ranks"])
-        missing = tokens - self._tokens_in(free)
-        if missing > self.index.evictable(kept) and not at_any_cost:
+        missing = tokens - self._tokens_in(self._cache.free_bytes())
+        # Marks and windows make the count of tokens a poor guide to the bytes that would be freed.
+        if missing > self.index.evictable(kept) and not (at_any_cost or self._cache.resuming.uses_marks):
             return False  # The prefixes would be lost in vain.
         count = max(missing, self.capacity_tokens // EVICTIONS, PAGE_TOKENS)
         return self.index.evict(count, kept) or (at_any_cost and self.index.evict(count))

@@ -1,7 +1,7 @@
 """A radix tree of the cached token ids. Each node holds a fork that nobody writes to, so nodes share their pages."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +16,10 @@ MOST_LISTINGS = 128
 
 @dataclass(eq=False)
 class Node:
-    """`tokens` lead here from the parent, and `seq` holds all `length` tokens from the root. A root has neither."""
+    """`tokens` lead here from the parent, and `length` counts them from the root. A root has neither tokens nor `seq`.
+
+    `seq` has the first `held` of all those tokens. They may be fewer, if the model can go on only from a mark.
+    """
 
     parent: "Node | None"
     tokens: np.ndarray
@@ -25,6 +28,7 @@ class Node:
     used: int = 0
     children: dict[int, "Node"] = field(default_factory=dict)
     salt: str = ""
+    held: int = 0
 
     def path(self) -> Iterator["Node"]:
         """Yields this node and its ancestors."""
@@ -33,19 +37,28 @@ class Node:
             yield node
             node = node.parent
 
+    def longest(self) -> "Node":
+        """Returns the node of its path that holds the most."""
+        return max(self.path(), key=lambda node: node.held)
+
     def all_tokens(self) -> np.ndarray:
         return np.concatenate([node.tokens for node in self.path()][::-1])
 
 
 class PrefixIndex:
-    def __init__(self, capacity_tokens: int) -> None:
+    def __init__(self, capacity_tokens: int, nearest: Callable[[Sequence, int], int]) -> None:
+        """`nearest` says how many of a sequence's first tokens a fork can go on from."""
+        self._nearest = nearest
         self._most_listed, self._clock = MOST_LISTINGS * capacity_tokens, itertools.count(1)
         self._roots: dict[str, Node] = {}
         self._nodes: list[Node] = []
 
     def shared(self, salt: str, tokens: np.ndarray) -> int:
         """Counts the leading tokens that are cached."""
-        return self._walk(salt, tokens)[1]
+        node, length = self._walk(salt, tokens)
+        if not (node and node.seq and node.parent):
+            return 0
+        return max(self._nearest(node.seq, min(length, node.held)), node.parent.longest().held)
 
     def take(self, salt: str, tokens: np.ndarray) -> Node | None:
         """Returns the node of the longest cached prefix, and marks it as used."""
@@ -60,20 +73,27 @@ class PrefixIndex:
     def add(self, salt: str, tokens: np.ndarray, seq: Sequence) -> Node | None:
         """`seq` begins with these tokens, and stays the caller's. Returns their node."""
         node = self.take(salt, tokens)
-        if (start := node.length if node else 0) == len(tokens):
-            return node
-        if node and node.seq and not node.children:  # Each chunk of a prefill extends the leaf of the one before.
-            node.seq.free()
+        if not len(tokens):
+            return None
+        start, held = node.length if node else 0, self._nearest(seq, len(tokens))
+        if node and (start == len(tokens) or not node.children):  # A chunk extends the leaf of the one before.
             node.tokens = np.concatenate([node.tokens, tokens[start:]])
         else:
             parent = node or self._roots.setdefault(salt, Node(None, np.empty(0, np.int32)))
             node = parent.children[int(tokens[start])] = Node(parent, tokens[start:].copy(), salt=salt)
             self._nodes.append(node)
-        node.seq, node.length = seq.fork(len(tokens)), len(tokens)
+        node.length = len(tokens)
+        if not node.seq or held > node.held:
+            self._hold(node, seq, held)
         self._touch(node)
         while len(self._nodes) > MOST_NODES or sum(each.length for each in self._nodes) > self._most_listed:
             self._remove(self.leaves()[0])
         return node
+
+    def _hold(self, node: Node, seq: Sequence, tokens: int) -> None:
+        earlier, node.seq, node.held = node.seq, seq.fork(tokens), tokens
+        if earlier:
+            earlier.free()
 
     def leaves(self) -> list[Node]:
         """The least recently used comes first."""
@@ -90,7 +110,8 @@ class PrefixIndex:
         leaf = next((node for node in self.leaves() if node not in pinned), None)
         if leaf and leaf.seq and tokens < len(leaf.tokens):
             leaf.tokens, leaf.length = leaf.tokens[:-tokens], leaf.length - tokens
-            leaf.seq.truncate(leaf.length)
+            leaf.held = self._nearest(leaf.seq, min(leaf.length, leaf.held))
+            leaf.seq.truncate(leaf.held)
         elif leaf:
             self._remove(leaf)
         return leaf is not None
@@ -107,7 +128,8 @@ class PrefixIndex:
         assert node.parent
         assert node.seq
         head, tail = (part.copy() for part in np.split(node.tokens, [length - node.parent.length]))
-        upper = Node(node.parent, head, length, node.seq.fork(length), node.used, {int(tail[0]): node}, node.salt)
+        upper = Node(node.parent, head, length, None, node.used, {int(tail[0]): node}, node.salt)
+        self._hold(upper, node.seq, self._nearest(node.seq, min(length, node.held)))
         node.parent.children[int(head[0])], node.parent, node.tokens = upper, upper, tail
         self._nodes.append(upper)
         return upper

@@ -10,14 +10,16 @@ import torch
 from ...api.geometry import MAX_TOKENS
 from ...api.sequence import Sequence
 from ...api.tensors import as_tensor
+from ...cache.footprint import CHUNK_TOKENS
 from ...engine.engine import Engine, rank_of
 from ...kernels.abi import PAGE_TOKENS, STEP_SEQUENCES
 from ...models.recognition import why_not_fused
 from ...questions.question import LOWEST_LOGPROB
 from .. import forward
 from ..batch_step import BatchStep, reads_length
+from ..cache import ShardedCache
+from ..decode_step import can_run_ahead
 from ..identity import identify
-from ..patch import attach
 from .copies import upload
 from .generation import Generation
 from .messages import Logprobs
@@ -33,26 +35,28 @@ def logprobs_of(row: list[float], top: int) -> Logprobs:
 
 
 class Runner:
-    runs_ahead = False  # This pays only with graphs in which the host takes no part, as it does between nodes.
+    runs_ahead = False
 
-    def __init__(self, model: Any, engine: Engine, cache_dtype: str | None, chunk_tokens: int | None) -> None:
-        self._engine, self._chunk_tokens = engine, chunk_tokens or forward.CHUNK_TOKENS
-        self.model, self.cache = model, attach(model, engine, cache_dtype=cache_dtype)  # This cache stays empty.
-        self.cache.model_identity = identify(model)
-        self._can_batch = not self.cache.ranks.first_problem("no" if reads_length(model) else None)
+    def __init__(self, cache: ShardedCache, engine: Engine, chunk_tokens: int | None) -> None:
+        """`cache` is empty, and stays so."""
+        self._engine, self.chunk_tokens = engine, chunk_tokens or CHUNK_TOKENS
+        self.model = model = cache.model
+        self.cache, self.resuming, cache.model_identity = cache, cache.resuming, identify(model)
+        self._can_batch = not cache.ranks.first_problem("no" if reads_length(cache) else None)
         self._steps: dict[int, BatchStep] = {}
         self._graph_sizes: list[int] = []
         self.logits: Any = None
         # A new token costs as much in the weights as it does in attending to so many cached ones.
         config, shares = model.config.get_text_config(decoder=True), self.cache.partition
         weights = sum(weight.numel() for weight in model.parameters()) * (shares.share.parts if shares else 1)
-        self._dense_tokens = self.cache.ranks.broadcast(weights / (2 * config.num_hidden_layers * config.hidden_size))
+        self._dense_tokens = self.cache.ranks.broadcast(weights / (2 * cache.sequences[0].layers * config.hidden_size))
 
     def capture(self, most_slots: int) -> None:
         """Makes graphs for batches of 1, 2, 4 and more. A batch runs in the smallest one that holds it."""
         most_slots = most_slots if self._can_batch else 1
         if self.model.device.type != "cuda":
             return
+        self.resuming.states.slots(most_slots)
         if not why_not_fused(self.model):
             from ...models.fused_batch import join_projections
 
@@ -62,16 +66,16 @@ class Runner:
                 self._log(logging.WARNING, f"batches of {slots} and more are decoded without a CUDA graph: {reason}")
                 return
             self._graph_sizes.append(slots)
-        self.runs_ahead = self._can_batch and rank_of(self._engine).topology.nodes == 1
+        self.runs_ahead = self._can_batch and can_run_ahead(self.cache, self._engine)
         self._log(logging.INFO, f"decoding in CUDA graphs{', with the fused step' * bool(self._steps[1].fused)}")
 
     def warm_up(self, most_tokens: int) -> None:
         """On a GPU, compiles a prefill's kernels, and shows before any request whether a whole chunk fits."""
         seq, is_on_gpu = self.new_sequence(), self.model.device.type == "cuda"
-        for count in (1, 2, PAGE_TOKENS, self._chunk_tokens) if is_on_gpu else (1,):
-            tokens = np.zeros(min(count, self._chunk_tokens, most_tokens), np.int32)
-            (logits,) = forward.prefill(self.cache.holding(seq, tokens[:0]), tokens[None], len(tokens))
-            seq.truncate(0)
+        for count in (1, 2, PAGE_TOKENS, self.chunk_tokens) if is_on_gpu else (1,):
+            tokens = np.zeros(min(count, self.chunk_tokens, most_tokens), np.int32)
+            logits = forward.prefill_chunk(self.cache.holding(seq, tokens[:0]), tokens[None])
+            self.resuming.truncate(seq, 0)
         seq.free()
         self.vocabulary: int = min(logits.shape[1], self.model.get_input_embeddings().num_embeddings)
 
@@ -96,7 +100,7 @@ class Runner:
         """Returns the size of the chunk that takes this work, in whole pages."""
         each = self._dense_tokens + cached
         pages = int(min(math.sqrt(each * each + 2 * work) - each, MAX_TOKENS)) // PAGE_TOKENS
-        return min(max(pages, 1) * PAGE_TOKENS, self._chunk_tokens)
+        return min(max(pages, 1) * PAGE_TOKENS, self.chunk_tokens)
 
     def prefill(self, generation: Generation, count: int) -> list[Logprobs] | None:
         """Caches up to `count` more tokens. Returns any scores that are wanted, or None if a logit is not finite."""
@@ -107,20 +111,49 @@ class Runner:
             rows = forward.score_chunk(cache, tokens, count, top)
             is_finite, scores = not rows.isnan().any(), [logprobs_of(row, top) for row in rows.tolist()]
         else:
-            (logits,) = forward.prefill(cache, tokens[None, : cache.length + count], count)
+            logits = forward.prefill_chunk(cache, tokens[None, : cache.length + count])
             is_finite = bool(logits.max().isfinite())
         generation.cached = cache.length
         return scores if all(cache.ranks.gather(is_finite)) else None
 
     def decode(self, batch: list[Generation]) -> None:
         """Leaves a row of `logits` for each answer. If it raises `CacheFull`, nothing has changed."""
-        if self._can_batch:
+        traits = self.cache.traits
+        if self._can_batch and not traits.rope_switch:
             self.logits = self._decode(batch)
-        else:
+            return
+        groups: dict[Any, list[Generation]] = {}
+        for generation in batch:
+            assert generation.seq
+            generation.seq.reserve(1)
+            if not traits.crosses_switch(generation.cached, generation.cached + 1):
+                is_long = generation.cached > (traits.rope_switch or 0)
+                groups.setdefault(is_long if self._can_batch else generation, []).append(generation)
+        rows = self._switch_rope([each for each in batch if traits.crosses_switch(each.cached, each.cached + 1)])
+        for group in groups.values():
+            rows.update(zip(group, self._decode(group).clone(), strict=True))
+        self.logits = torch.stack([rows[generation] for generation in batch])
+
+    def _switch_rope(self, batch: list[Generation]) -> dict[Generation, Any]:
+        """These answers have just become long texts, whose keys are all rotated otherwise. Returns their logits."""
+        seqs, rows = list[Sequence](), {}
+        try:
             for generation in batch:
+                seqs.append(self.new_sequence())
+                seqs[-1].reserve(generation.length)
+            for index, generation in enumerate(batch):
                 assert generation.seq
-                generation.seq.reserve(1)
-            self.logits = torch.cat([self._decode([generation]).clone() for generation in batch])
+                tokens = generation.tokens()
+                logits = forward.prefill_chunk(self.cache.holding(seqs[index], tokens[:0]), tokens[None])
+                rows[generation], generation.seq, seqs[index] = (
+                    logits[0, : self.vocabulary],
+                    seqs[index],
+                    generation.seq,
+                )
+        finally:
+            for seq in seqs:
+                seq.free()
+        return rows
 
     def decode_ahead(self, batch: list[Generation], chosen: Any) -> None:
         """Like `decode`, for tokens that only rank 0's device knows yet. The other ranks pass None."""

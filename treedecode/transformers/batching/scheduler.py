@@ -4,11 +4,13 @@ import bisect
 import contextlib
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...api.geometry import MAX_TOKENS
+from ...api.sequence import Sequence
 from ...errors import CacheFull
 from ...kernels.abi import PAGE_TOKENS
 from ..cache import common_prefix
@@ -99,11 +101,20 @@ class Scheduler:
     def _release(self, generation: Generation, keep: bool = True) -> None:
         assert generation.seq
         if keep:
+            if self._runner.resuming.states.has(generation.seq):  # The answer's next turn, or its rest, begins here.
+                self._mark(generation, is_stop=True)
             self.publish(generation)
         generation.seq.free()
         generation.seq, generation.node, generation.cached = None, None, 0
         self.running.remove(generation)
         self.releases += 1
+
+    def _mark(self, generation: Generation, is_stop: bool) -> None:
+        """A mark only saves time, so nothing waits for its room."""
+        seq, resuming = generation.seq, self._runner.resuming
+        assert seq
+        if resuming.is_due(seq, is_stop):
+            self._memory.claim(lambda: resuming.mark(seq), 1, self.kept(), at_any_cost=False)
 
     def publish(self, generation: Generation) -> None:
         """Lets other requests reuse what a running answer has cached."""
@@ -118,9 +129,8 @@ class Scheduler:
         for generation in self.running:
             assert generation.seq
             wanted = min(len(generation.prompt) + generation.order.max_tokens - generation.cached, HEADROOM_TOKENS)
-            self._memory.claim(
-                functools.partial(generation.seq.reserve, wanted), wanted, self.kept(), at_any_cost=False
-            )
+            reserve = functools.partial(generation.seq.reserve, wanted)
+            self._memory.claim(reserve, wanted, self.kept(), at_any_cost=False)
 
     def kept(self) -> list[Node]:
         return [generation.node for generation in self.running if generation.node]
@@ -160,25 +170,43 @@ class Scheduler:
             for other in ahead:
                 if (shared := common_prefix(tokens, other.tokens()[:-1])) >= max(least, other.cached + 1):
                     generation.follows = other, shared
+                    other.stops |= {shared} if self._runner.resuming.uses_marks else set()
                     return True
         return False
 
     def _start(self, generation: Generation) -> bool:
         """Reserves the whole prompt, so that half-prefilled requests never hold the pages that each other needs."""
         order, node = generation.order, self._memory.index.take(generation.order.salt, generation.reusable())
-        seq, cached = (node.seq.fork(), node.length) if node and node.seq else (self._runner.new_sequence(), 0)
-        missing = min(generation.length + PAGE_TOKENS, len(generation.prompt) + order.max_tokens) - cached
+        runner, source, total = self._runner, node and node.longest(), generation.length - 1
+        if source and source.seq and not runner.cache.traits.crosses_switch(source.held, total):
+            seq, cached = source.seq.fork(), source.held
+        else:
+            seq, cached = runner.new_sequence(), 0
         kept = self.kept() + ([node] if node else [])
-        if not self._memory.claim(lambda: seq.reserve(missing), missing, kept, at_any_cost=not self.running):
+        if not self._reserve(generation, seq, cached, min(total - cached + 1, runner.chunk_tokens), kept):
             seq.free()
             return False
         generation.seq, generation.cached, generation.node = seq, cached, node
+        generation.stops = runner.resuming.stops(cached, node.length if node else 0, total)
+        self._mark(generation, cached in generation.stops)
         self.waiting.remove(generation)
         bisect.insort(self.running, generation, key=_priority)
         if generation.reused is None and not generation.is_announced:
             generation.reused = cached
             self.events.append(Started(order.id))
         self._announce(generation)
+        return True
+
+    def _reserve(self, generation: Generation, seq: Sequence, cached: int, at_once: int, kept: list[Node]) -> bool:
+        """A lone answer gets its room even at the cost of every prefix, and then of its own marks."""
+        missing = min(generation.length + PAGE_TOKENS, len(generation.prompt) + generation.order.max_tokens) - cached
+        reserve, is_alone = functools.partial(seq.reserve, missing, at_once=at_once), self.running in ([], [generation])
+        return self._claim(reserve, missing, kept, seq if is_alone else None)
+
+    def _claim(self, take: Callable[[], object], tokens: int, kept: list[Node], lone: Sequence | None) -> bool:
+        while not self._memory.claim(take, tokens, kept, at_any_cost=lone is not None):
+            if not lone or self._memory.will_have_room or not self._runner.resuming.unmark_all(lone):
+                return False
         return True
 
     def _announce(self, generation: Generation) -> None:
@@ -203,8 +231,12 @@ class Scheduler:
             if spent > budget / 2 or not (pending := [each for each in self.running if each.unprefilled]):
                 break
             generation = pending[0] if next(self._turns) % 2 else min(pending, key=lambda each: each.unprefilled)
-            count = min(generation.unprefilled, self._runner.affordable(generation.cached, budget - spent))
-            start, scores = generation.cached, self._runner.prefill(generation, count)
+            start = generation.cached
+            wanted = start + self._runner.affordable(start, budget - spent)
+            count = self._runner.resuming.chunk_end(start, wanted, generation.length - 1, generation.stops) - start
+            if not self._move_windows(generation, count):
+                break
+            scores = self._runner.prefill(generation, count)
             spent += self._runner.work(start, generation.cached - start)
             if scores is None:
                 self._fail(generation, FAILURES[NOT_FINITE], is_invalid=True, keep=False)
@@ -213,9 +245,20 @@ class Scheduler:
                 if fresh := scores[generation.scored - start :]:
                     self.events.append(Scored(generation.order.id, fresh))
                 generation.scored = max(generation.scored, generation.cached)
+            self._mark(generation, generation.cached in generation.stops)
             self.publish(generation)
             self._announce(generation)
         return spent
+
+    def _move_windows(self, generation: Generation, count: int) -> bool:
+        """Windowed layers get their room for one chunk at a time. Where that runs out, the latest answers pause."""
+        while (seq := generation.seq) and seq.retain:
+            if self._reserve(generation, seq, generation.cached, count, self.kept()):
+                break
+            if self._memory.is_saving or (len(self.running) == 1 and self._memory.is_loading):
+                return False
+            self._fail_for_room(generation) if len(self.running) == 1 else self._pause(self.running[-1])
+        return generation.seq is not None
 
     def decode(self) -> Any:
         """Returns the logits for `decoding`, or None."""
@@ -233,7 +276,7 @@ class Scheduler:
         """Where room runs out, the latest answers pause."""
         while batch := [generation for generation in self.running if not generation.unprefilled]:
             is_alone = len(self.running) == 1
-            if self._memory.claim(lambda: self._runner.decode(batch), 1, self.kept(), at_any_cost=is_alone):
+            if self._claim(lambda: self._runner.decode(batch), 1, self.kept(), batch[0].seq if is_alone else None):
                 return batch
             if self._memory.is_saving or (is_alone and self._memory.is_loading):
                 return self._decode_those_with_room(batch)

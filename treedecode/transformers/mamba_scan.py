@@ -1,0 +1,50 @@
+"""Lets a Mamba-1 mixer, as in Jamba, go on from its state. The stock scan starts every chunk from zero."""
+
+import functools
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch.nn.functional import silu, softplus
+
+
+class _Scan(threading.local):
+    first_state: Any = None  # Only the layers of a sharded cache set this, so other calls stay as they were.
+
+
+scan = _Scan()
+
+
+def _modules_with_scans(model: Any) -> list[Any]:
+    modules = (sys.modules.get(name) for name in {type(part).__module__ for part in model.modules()})
+    return [module for module in modules if hasattr(module, "mamba_selective_scan")]
+
+
+def forgets_between_chunks(model: Any) -> bool:
+    return bool(_modules_with_scans(model))
+
+
+def install(model: Any) -> None:
+    for module in _modules_with_scans(model):
+        if getattr(module.mamba_selective_scan, "func", None) is not _continued:
+            module.mamba_selective_scan = functools.partial(_continued, module.mamba_selective_scan)
+
+
+def _continued(stock: Any, x: Any, dt: Any, decay: Any, b: Any, c: Any, **keywords: Any) -> Any:
+    """The recurrence is linear, so what remains of the first state can be added to a scan from zero.
+
+    `x` and `dt` are [batch, channels, tokens], `decay` is [channels, modes], and `c` is [batch, modes, tokens].
+    """
+    first, scan.first_state = scan.first_state, None
+    result = stock(x, dt, decay, b, c, **keywords)
+    if first is None or not keywords.get("return_last_state"):
+        return result
+    (out, last), bias, gate = result, keywords.get("delta_bias"), keywords.get("z")
+    steps = dt.float() + (0 if bias is None else bias[:, None])
+    elapsed = (softplus(steps) if keywords.get("delta_softplus") else steps).cumsum(dim=2)
+    added = torch.zeros_like(elapsed)
+    for mode in range(decay.shape[1]):  # All modes at once would take 16 times the memory.
+        added += (elapsed * decay[:, mode, None]).exp() * first[:, :, mode, None] * c[:, None, mode]
+    added = added if gate is None else added * silu(gate.float())
+    return (out + added).to(out.dtype), (last + (elapsed[:, :, -1:] * decay).exp() * first).to(last.dtype)
