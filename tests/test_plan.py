@@ -155,3 +155,26 @@ def test_what_cannot_be_planned():
     with refused(naming="one of bridges2-cpu"):
         profile.load("bridges")
     assert "--hosts must" in run([ROOT / "cluster" / "local.sh", "--hosts", "two"], succeeds=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "least"),
+    [
+        ("gpt_oss", {}, 18 * 8 * 64 * 4 * (2**17 + 128)),
+        ("gemma3_text", {"num_hidden_layers": 34, "sliding_window": 1024}, 4 * 256 * 4 * (5 * 2**17 + 29 * 1024)),
+        ("qwen3_5_text", {}, 8 * 4 * 256 * 4 * 2**17),
+    ],
+)
+def test_long_context_caches_are_near_their_least(family, changes, least):
+    """`least` is what the layers can see of 128K tokens."""
+    sizes = shape.from_config(pytest.importorskip("transformers").AutoConfig.for_model(family, **changes))
+    plan = prediction.Plan(sizes, profile.load("bridges2-h100"), 1 << 17, "bfloat16", 1)
+    in_flight = sum(map(bool, sizes.retain or ())) * (4096 + 128) * plan.layout.page_bytes // 64
+    assert least <= plan.cache_bytes - in_flight < 1.05 * least
+
+
+def test_deepseek_is_planned_with_its_latent():
+    sizes = shape.from_config(pytest.importorskip("transformers").DeepseekV3Config())
+    plan = prediction.Plan(sizes, profile.load("bridges2-h100"), 48 << 10, "bfloat16", 16, "all")
+    assert (plan.head_groups, sizes.kv_heads, sizes.head_dim, sizes.is_latent) == (1, 1, 576, True)
+    assert plan.cache_bytes == 61 * 64 << 16  # A block holds 48 tokens.

@@ -1,5 +1,6 @@
 """How a model is changed for a CUDA graph. What changes, and what it gives, does not depend on the device."""
 
+import long_context
 import pytest
 import torch
 from tiny import FAMILIES, new_model, prompt
@@ -30,9 +31,9 @@ def test_the_logits_stay_and_the_model_is_put_back(family):
     assert not replaced(model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *long_context.HYBRIDS, "gemma4_text", "deepseek_v2"])
 def test_no_value_is_read_back_within_a_step(family):
-    model, ids = new_model(family), prompt(1)
+    model, ids = new_model(family) if family in FAMILIES else long_context.new_model(family), prompt(1)
     with treedecode.Engine(device="cpu", cache_size="8MiB") as engine, attach(model, engine) as cache:
         settings, state = model.config.to_dict(), cache.traits.recurrence.zeros(1)
         with torch.profiler.profile() as profile:

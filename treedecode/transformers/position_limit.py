@@ -23,6 +23,8 @@ def first_position(config: Any) -> int:
 def position_limit(config: Any) -> int | None:
     text = config.get_text_config(decoder=True)
     limit, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+    if (full := rope.get("full_attention") or {}).get("rope_type") == "yarn":  # Gemma 3's linear one is in its limit.
+        rope = full
     if limit and rope.get("rope_type") in ("linear", "yarn"):  # These are often turned on without raising the limit.
         limit = max(limit, int((rope.get("original_max_position_embeddings") or limit) * (rope.get("factor") or 1)))
     return limit and limit - first_position(config)

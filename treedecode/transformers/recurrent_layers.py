@@ -14,6 +14,8 @@ State = list[Any]  # These are the tensors of all recurrent layers. The first ax
 
 
 class _RecurrentLayer(LinearAttentionLayer):
+    is_compileable = False  # Otherwise `generate` may build a mask of queries by keys.
+
     def update_conv_state(self, conv_states: Any, state_idx: int = 0, *arguments: Any, **keywords: Any) -> Any:
         mamba_scan.scan.first_state = self.recurrent_states[state_idx]  # The mixer's scan comes next.
         return super().update_conv_state(conv_states, state_idx, *arguments, **keywords)

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from ... import Engine, Error, Store, spawn
-from ...api.geometry import Geometry
-from ...kernels.abi import BLOCK_BYTES, PAGE_TOKENS
-from ...transformers import Document, verify
+from ...cache import footprint
+from ...planning.shape import from_config, geometry_of
+from ...transformers import Document, forward, verify
 from ..harness import OURS, Row, backend_of, median_microseconds
 from . import shapes
 from .model_peers import ANSWER_TOKENS, STEPS, WARM_UP_TOKENS, Peers, release_memory
 
-FILL_TOKENS = 1 << 16
+FILL_TOKENS, STATE_COPIES = 1 << 16, 10
 
 
 @dataclass
@@ -34,6 +34,7 @@ class ModelBenchmark:
 
     def __post_init__(self) -> None:
         self._tokens = np.random.default_rng(0).integers(0, 1000, self.lengths[-1], np.int32)
+        self._sizes = from_config(shapes.config_of(self.shape))
 
     def on_one_rank(self, methods: list[str], comm: Any) -> Iterator[Row]:
         whole = self.share == 1
@@ -75,11 +76,11 @@ class ModelBenchmark:
             comm.Free()
 
     def _cache_bytes(self, tokens: int, ranks: int) -> int:
-        geometry = Geometry.parse(**shapes.cache_shape(self.shape), dtype=self.cache_dtype)
-        return geometry.layers * geometry.shapes[0].layout.blocks_for(tokens // PAGE_TOKENS) * BLOCK_BYTES // ranks
+        return footprint.bytes_per_rank(geometry_of(self._sizes, self.cache_dtype), 1, tokens, 0) // ranks
 
     def _cache_size(self, ranks: int) -> int:
-        return self._cache_bytes(max(self.lengths[-1], 2 * WARM_UP_TOKENS) + 8 * ranks * ANSWER_TOKENS, ranks)
+        tokens = max(self.lengths[-1], 2 * WARM_UP_TOKENS) + 8 * ranks * ANSWER_TOKENS
+        return self._cache_bytes(tokens, ranks) + STATE_COPIES * 4 * self._sizes.state_numbers // ranks
 
     def _memory_floor(self, model: Any) -> Iterator[Row]:
         """Calculates how long a plain read of the weights and the cache would take."""
@@ -88,7 +89,8 @@ class ModelBenchmark:
         del data
         release_memory()
         for length in self.lengths:
-            time_needed = (shapes.bytes_read(model) + self._cache_bytes(length, self.share)) / speed
+            state = 2 * 4 * self._sizes.state_numbers  # It is read and written.
+            time_needed = (shapes.bytes_read(model) + self._cache_bytes(length, self.share) + state) / speed
             yield Row(f"token-{length}", "memory floor", time_needed, note=f"calculated from {speed / 1e3:.0f} GB/s")
 
     def _ours(self, model: Any, store: Store, method: str, prefill: bool) -> Iterator[Row]:
@@ -115,13 +117,15 @@ class ModelBenchmark:
     def _fill(self, document: Document, length: int) -> None:
         cache, model = document.cache, document.cache.model
         cache.match_prefix(self._tokens[None, : length + 1])
+        if cache.traits.recurrence and cache.length < length:  # Any state will do, but there must be one.
+            forward.prefill_chunk(cache, self._tokens[None, : cache.length + 1])
         seq, device = cache.sequences[0], model.device if isinstance(cache.store, Engine) else "cpu"
         torch.manual_seed(0)
         for start in range(cache.length, length, FILL_TOKENS):
             shape: Any = 2, min(FILL_TOKENS, length - start), seq.kv_heads, seq.head_dim
             k, v = torch.randn(shape, dtype=torch.bfloat16, device=device)
             for layer in range(seq.layers):
-                seq.append(k, v, layer)
+                seq.append(k, None if seq.values_in_keys else v, layer)
         cache.tokens = self._tokens[None, :length]
 
     def _error(self, document: Document, length: int) -> float | None:

@@ -22,11 +22,14 @@ SIZES = (
     "num_key_value_heads",
 )
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+LATENT = {"q_lora_rank": None, "first_k_dense_replace": 1, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-8b": ("llama", (32, 4096, 14336, 128256, 32, 8), {}),
     "llama-70b": ("llama", (80, 8192, 28672, 128256, 64, 8), {}),
     "llama-1b": ("llama", (16, 2048, 8192, 128256, 32, 8), {}),
     "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 6144, 151936, 32, 4), EXPERTS | {"head_dim": 128}),
+    "qwen3.5-9b": ("qwen3_5_text", (32, 4096, 12288, 248320, 16, 4), {}),
+    "deepseek-v2-lite": ("deepseek_v2", (27, 2048, 10944, 102400, 16, 16), LATENT | {"n_routed_experts": 64}),
     "tiny": ("llama", (2, 512, 256, 1000, 32, 8), {}),
 }
 
@@ -72,13 +75,9 @@ def cut_over(engine: Engine, shape: str, layout: str) -> Any:
     return model
 
 
-def cache_shape(shape: str) -> dict[str, int]:
-    _, (layers, hidden, _, _, q_heads, kv_heads), more = SHAPES[shape]
-    return {"layers": layers, "kv_heads": kv_heads, "head_dim": more.get("head_dim", hidden // q_heads)}
-
-
 def bytes_read(model: Any) -> int:
     """A token reads one row of the embedding, and only the experts that it is routed to."""
-    routed = getattr(model.config, "num_experts_per_tok", 1) / getattr(model.config, "num_experts", 1)
+    experts = getattr(model.config, "n_routed_experts", None) or getattr(model.config, "num_experts", 1)
+    routed = getattr(model.config, "num_experts_per_tok", 1) / experts
     sizes = (weight.nbytes * (routed if ".experts." in name else 1) for name, weight in model.named_parameters())
     return int(sum(sizes)) - model.get_input_embeddings().weight.nbytes

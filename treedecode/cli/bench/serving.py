@@ -16,7 +16,7 @@ from ..ranks import on_ranks
 from .common import Output, Ranks, check_installed, collect, probe, report
 
 MODEL_METHODS = ("engine", "dynamic", "client", "static", "lean")
-MODEL_SHAPES = ("llama-8b", "llama-70b", "llama-1b", "qwen3-30b-a3b")
+MODEL_SHAPES = ("llama-8b", "llama-70b", "llama-1b", "qwen3-30b-a3b", "qwen3.5-9b", "deepseek-v2-lite")
 MODEL_TOKENS = [1 << 15, 1 << 17, 1 << 18]
 
 
