@@ -5,7 +5,15 @@ import shutil
 
 import pytest
 import torch
-from long_context import FAMILIES, HYBRIDS, assert_answers_as_one_pass, assert_is_one_pass, model_of, one_pass
+from long_context import (
+    FAMILIES,
+    HYBRIDS,
+    assert_answers_as_one_pass,
+    assert_is_one_pass,
+    model_of,
+    new_model,
+    one_pass,
+)
 from support import ROOT, refused, used_bytes
 from tiny import fixture_model, prompt
 
@@ -154,14 +162,19 @@ def test_memory_is_what_plan_says(engine, family):
     assert used < 0.9 * whole or not seq.retain
 
 
-def test_the_trial_refuses_a_model_that_forgets_between_chunks(engine, monkeypatch):
-    model = copy.deepcopy(model_of("jamba"))
-    for layer in model.model.layers[::2]:
-        layer.mamba.dt_proj.bias.data.fill_(-1)
-    monkeypatch.setattr(mamba_scan._Scan, "first_state", property(lambda _: None, lambda *_: None))
-    with refused(naming="trial prompt in chunks"):
-        attach(model, engine)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_trial_refuses_a_state_that_is_lost_or_kept_elsewhere(engine, monkeypatch, dtype):
+    monkeypatch.setattr(mamba_scan, "go_on_from", lambda _: None)
+    for family in ("jamba", "recurrent_gemma"):
+        with refused(naming="trial prompt in chunks" if dtype == torch.float32 else "state"):
+            attach(new_model(family).to(dtype), engine)
     assert not any(used_bytes(engine))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_trial_allows_for_the_rounding_of_bfloat16(engine, family):
+    with attach(new_model(family).bfloat16(), engine) as cache:
+        assert cache.sequences[0].dtype == "bfloat16"
 
 
 def test_a_cache_without_room_for_marks_still_answers():

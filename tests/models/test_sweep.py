@@ -1,11 +1,12 @@
 """Every type of causal language model either gives the stock logits, or is refused with a reason."""
 
 import collections
-import sys
+import contextlib
 
 import pytest
 import shrinking
 import torch
+import transformers
 from tiny import prompt
 
 import treedecode
@@ -26,6 +27,22 @@ def difference(model, engine):
     return worst
 
 
+def uses_the_interface(model):
+    """Whether a text passes through an attention function that was registered with transformers."""
+    calls, config = [], model.config.get_text_config(decoder=True)
+
+    def spy(module, q, k, v, *_, **__):
+        calls.append(module)
+        raise StopIteration
+
+    transformers.AttentionInterface.register("spy", spy)
+    config._attn_implementation = "spy"
+    with contextlib.suppress(Exception):
+        model(input_ids=prompt(3), use_cache=False)
+    config._attn_implementation = "eager"
+    return bool(calls)
+
+
 def verdict_of(model_type, engine):
     try:
         model = shrinking.build(shrinking.tiny_config(model_type))
@@ -33,7 +50,7 @@ def verdict_of(model_type, engine):
             assert not model(input_ids=prompt(153), use_cache=False).logits.isnan().any()
     except Exception as error:
         return "not built", False, repr(error)
-    has_interface = hasattr(sys.modules[type(model.get_decoder()).__module__], "ALL_ATTENTION_FUNCTIONS")
+    has_interface = uses_the_interface(model)
     try:
         error = difference(model, engine)
     except treedecode.InvalidRequest as refusal:

@@ -10,6 +10,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..errors import InvalidRequest
+from . import mamba_scan
 from .cleanup import Result, with_cleanup
 from .latent import attend_in_latent, is_latent
 from .masks import Mask, describe_mask
@@ -54,6 +55,7 @@ def run_with(model: Any, attend: Attend, call: Callable[[], Result]) -> Result:
 
     def switch_back() -> None:
         _call.attend = _call.latent = None
+        mamba_scan.go_on_from(None)
         with _switching:
             if id(config) in _switched:
                 stock, threads = _switched[id(config)]

@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +11,15 @@ from torch.nn.functional import silu, softplus
 
 
 class _Scan(threading.local):
-    first_state: Any = None  # Only the layers of a sharded cache set this, so other calls stay as they were.
+    first_states: Iterator[Any] = iter(())
 
 
-scan = _Scan()
+_scan = _Scan()
+
+
+def go_on_from(state: Any) -> None:
+    """Only the layers of a sharded cache call this, so other calls stay as they were. Zamba scans head by head."""
+    _scan.first_states = iter(() if state is None else state.unbind(1) if state.ndim == 4 else [state])
 
 
 def _modules_with_scans(model: Any) -> list[Any]:
@@ -36,7 +42,7 @@ def _continued(stock: Any, x: Any, dt: Any, decay: Any, b: Any, c: Any, **keywor
 
     `x` and `dt` are [batch, channels, tokens], `decay` is [channels, modes], and `c` is [batch, modes, tokens].
     """
-    first, scan.first_state = scan.first_state, None
+    first = next(_scan.first_states, None)
     result = stock(x, dt, decay, b, c, **keywords)
     if first is None or not keywords.get("return_last_state"):
         return result

@@ -1,6 +1,7 @@
 """The cache layers through which a hybrid model's recurrent mixers read and write their state."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,12 +18,8 @@ class _RecurrentLayer(LinearAttentionLayer):
     is_compileable = False  # Otherwise `generate` may build a mask of queries by keys.
 
     def update_conv_state(self, conv_states: Any, state_idx: int = 0, *arguments: Any, **keywords: Any) -> Any:
-        mamba_scan.scan.first_state = self.recurrent_states[state_idx]  # The mixer's scan comes next.
+        mamba_scan.go_on_from(self.recurrent_states[state_idx])  # The mixer's scan comes next.
         return super().update_conv_state(conv_states, state_idx, *arguments, **keywords)
-
-    def update_recurrent_state(self, *arguments: Any, **keywords: Any) -> Any:
-        mamba_scan.scan.first_state = None
-        return super().update_recurrent_state(*arguments, **keywords)
 
 
 def new_layers(config: Any) -> list[Any]:
@@ -66,6 +63,11 @@ class Recurrence:
 
     def zeros(self, rows: int) -> State:
         return [tensor.new_zeros((rows, *tensor.shape[1:])) for tensor in self._like]
+
+    def spoilt_states(self) -> Iterator[State]:
+        """Yields a state of NaN for the tensors of each shape, and zeros for the others."""
+        for shape in dict.fromkeys(tensor.shape for tensor in self._like):
+            yield [torch.full_like(tensor, torch.nan if tensor.shape == shape else 0) for tensor in self._like]
 
     def layers(self, state: State | None) -> list[Any]:
         """Returns layers that work on `state`, or else that have seen no token."""

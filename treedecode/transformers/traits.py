@@ -48,13 +48,17 @@ class AttentionCall(NamedTuple):
     options: dict[str, Any]
 
 
+def no_attention(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+    return q.new_zeros((*q.shape[:3], (k if v is None else v).shape[3]))
+
+
 def dry_run(model: Any, tokens: Any, positions: Any, cache: FixedLengthCache) -> list[AttentionCall]:
     """Calls the model as if attention returned zeros. No store is involved."""
     calls = []
 
     def record(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
         calls.append(AttentionCall(layer, q, k, v, options))
-        return q.new_zeros((*q.shape[:3], (k if v is None else v).shape[3]))
+        return no_attention(layer, q, k, v, options)
 
     inputs = {"input_ids": tokens, "position_ids": positions, attention.cache_keyword(model): cache}
     with torch.no_grad():

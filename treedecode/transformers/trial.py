@@ -1,5 +1,6 @@
 """Tries a model on a sharded cache beside its stock attention, before any user's text depends on it."""
 
+import functools
 import logging
 import weakref
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 
 from ..errors import Error
 from ..models.recognition import FUSED_TYPES
-from . import forward
+from . import attention, forward
 from .cache import ShardedCache
 from .cleanup import with_cleanup
 from .compatibility import missing_kernels, unsupported
 from .position_limit import position_limit
 from .ranks import Ranks
+from .recurrent_layers import State
+from .traits import no_attention
 
 log = logging.getLogger(__name__)
 # These only attend, in ways that the tests compare with every supported version of transformers.
@@ -55,10 +58,48 @@ def check_against_stock(cache: ShardedCache) -> None:
         raise unsupported(
             model.config, f"on a trial prompt in chunks, its logits are {worst:.1%} from the stock model's"
         )
+    if problem := cache.ranks.first_problem(_state_problem(cache, ids)):
+        raise unsupported(model.config, problem)
     _passed.add(model)
-    if cache.traits.recurrence and model.device.type == "cuda" and not cache.ranks.rank:
-        for package in missing_kernels(model):
-            log.warning("the model's recurrent layers run in plain PyTorch, which is slow: install %s", package)
+    if cache.traits.recurrence and not cache.ranks.rank:
+        _warn_of_slow_mixers(model)
+
+
+def _state_problem(cache: ShardedCache, ids: Any) -> str | None:
+    """In 16 bits, rounding can hide a misplaced state from the comparison of logits, but not from these checks."""
+    first, second, later = ids[:, 0:2], ids[:, 2:4], ids[:, 4:6]
+
+    def after(earlier: Any) -> Any:
+        _without_attention(cache, earlier, 0, None)
+        return _without_attention(cache, later, 2, cache.traits.recurrence.zeros(1))
+
+    once, again, other = after(first), after(first), after(second)
+    noise, change = (_row_errors(logits, once).item() for logits in (again, other))
+    problem = None
+    if change > max(10 * noise, 2 * torch.finfo(cache.model.dtype).eps, 1e-4):
+        problem = "it keeps a state in its own modules, where no cache can reach it"
+    for state in cache.traits.recurrence.spoilt_states():
+        if not _without_attention(cache, later, 2, state).isnan().any():
+            problem = "a chunk of several tokens ignores the recurrent state of the tokens before it"
+    return problem
+
+
+def _without_attention(cache: ShardedCache, ids: Any, length: int, state: State | None) -> Any:
+    model, positions = cache.model, torch.arange(2, device=ids.device)[None] + length + cache.traits.first_position
+    call = functools.partial(forward.last_logits, model, cache.stand_in(length, state), input_ids=ids)
+    return attention.run_with(model, _passing_on_nan, lambda: call(position_ids=positions))
+
+
+def _passing_on_nan(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+    """Some states reach the logits only through attention."""
+    return no_attention(layer, q, k, v, options) + sum((0 * x).sum() for x in (q, k, v) if x is not None)
+
+
+def _warn_of_slow_mixers(model: Any) -> None:
+    if model.device.type == "cuda" and (packages := missing_kernels(model)):
+        log.warning("the model's recurrent layers run in plain PyTorch, which is slow: install %s", ", ".join(packages))
+    elif model.device.type == "cpu" and model.dtype != torch.float32:
+        log.warning("on many CPUs, a recurrent layer's convolution is far faster with dtype (--dtype) float32")
 
 
 def _next_chunk(cache: ShardedCache, ids: Any) -> Any:
