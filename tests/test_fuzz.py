@@ -19,6 +19,7 @@ from support import ROOT
 from wire import GEOMETRY, padded
 
 import treedecode
+from treedecode.api import marks
 from treedecode.api.geometry import Geometry
 from treedecode.service.protocol import frames
 from treedecode.service.protocol.operations import OPERATIONS
@@ -53,7 +54,11 @@ REQUESTS = [
     {"op": "end", **TARGET, "commit": True},
     {"op": "fork", "sequences": [0], "length": 1, "name": "b", "metadata": "{}", "replace": False},
     {"op": "truncate", "sequences": [0], "length": 1},
-    {"op": "reserve", "sequences": [0], "tokens": 1},
+    {"op": "reserve", "sequences": [0], "tokens": 1, "at_once": 1},
+    {"op": "mark", "sequences": [0]},
+    {"op": "marks", "sequences": [0]},
+    {"op": "marked_state", "sequences": [0], "length": 2},
+    {"op": "unmark", "sequences": [0], "length": 2},
     {"op": "load", "snapshot": "saved", "name": "b"},
     *({"op": name} for name in ("names", "stats", "describe")),
 ]
@@ -126,6 +131,7 @@ class InProcessService:
         self.seq.truncate(0)
         self.seq.reserve(0)
         self.seq.append(*np.ones((2, 2, 1, 1)))
+        marks.mark(self.seq, self.seq)
 
     def ask(self, data):
         """Returns the name of the error, or None if the request was served."""
@@ -187,6 +193,8 @@ def test_manifests(engine, tmp_path):
     rng, loaded, stored = random.Random(0), 0, ROOT / "tests" / "data" / "format-1"
     shutil.copytree(stored / "tiny", tmp_path / "tiny")
     originals = [json.loads(path.read_text()) for path in sorted(stored.glob("*/*.json"))]
+    shutil.copytree(marked := stored.with_name("format-3") / "marked", tmp_path / "tiny", dirs_exist_ok=True)
+    originals.append(json.loads((marked / "treedecode-manifest.json").read_text()))
     for _ in range(INPUTS):
         content = with_changed_values(rng, rng.choice(originals))
         content["checksum"] = manifest.checksum(content.get("sequences"))  # or little would get past that check

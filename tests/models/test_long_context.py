@@ -4,6 +4,7 @@ import copy
 import shutil
 
 import pytest
+import shrinking
 import torch
 from long_context import (
     FAMILIES,
@@ -19,7 +20,7 @@ from tiny import fixture_model, prompt
 
 import treedecode
 from treedecode.api import marks
-from treedecode.transformers import Document, attach, mamba_scan, verify
+from treedecode.transformers import Document, attach, forward, mamba_scan, verify
 
 pytestmark = pytest.mark.usefixtures("little_slack")
 # These take every path between them.
@@ -214,3 +215,53 @@ def test_a_named_document_goes_on_from_its_marks_in_a_later_job(tmp_path, family
             cached.append(assert_answers_as_one_pass(model, document, torch.hstack([text, prompt(count, seed=count)])))
     assert cached[0] == 0
     assert 200 < cached[1] <= cached[2] == 300
+
+
+def test_a_named_document_without_room_for_its_state_is_refused():
+    with treedecode.Engine(device="cpu", cache_size="576KiB") as engine:
+        document = Document(model_of("qwen3_5_text"), engine, name="large", chunk_tokens=256)
+        with refused(treedecode.CacheFull, naming="copies of the model's recurrent state"):
+            document.prefill(prompt(900))
+
+
+def test_a_window_that_cannot_fit_is_refused_before_the_prefill():
+    model = shrinking.build(shrinking.tiny_config("mistral", sliding_window=4000))
+    with (
+        treedecode.Engine(device="cpu", cache_size="1MiB") as engine,
+        Document(model, engine, chunk_tokens=64) as document,
+    ):
+        with refused(treedecode.CacheFull, naming="more tokens need"):
+            document.prefill(prompt(5000))
+        assert document.cache.length == 0
+
+
+def test_windows_stay_whole_on_request_and_for_embeddings(engine):
+    model, ids = model_of("gemma3_text"), prompt(100)
+    with attach(model, engine, whole_windows=True) as whole, attach(model, engine) as cache, torch.no_grad():
+        model(ids, past_key_values=whole)
+        model(inputs_embeds=model.get_input_embeddings()(ids), past_key_values=cache)
+        cache.crop(-80)
+        torch.testing.assert_close(cache.sequences[0].read(0), whole.sequences[0].read(0, 0, 20))
+        found = model(ids[:, 20:], past_key_values=cache).logits[0]
+    torch.testing.assert_close(found, one_pass(model, ids)[20:], rtol=0, atol=1e-3)
+
+
+def test_inference_mode_may_come_and_go(engine):
+    model = new_model("qwen3_5_text")
+    with Document(model, engine) as document:
+        for mode in (True, False, True):
+            with torch.inference_mode(mode):
+                ids = torch.hstack([torch.tensor(document.cache.tokens), prompt(9)])
+                assert assert_answers_as_one_pass(model, document, ids) == ids.shape[1] - 9
+
+
+def test_longrope_bounds_its_logits_and_drafts_no_token_across_the_switch(engine, monkeypatch):
+    model, ids, rows = model_of("phi3"), prompt(60), []
+    expected = one_pass(model, ids)[:-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
+    monkeypatch.setattr(forward, "SCORED_LOGITS", 9 * 96)
+    with Document(model, engine) as document:
+        with model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[1])):
+            torch.testing.assert_close(document.score(ids, start=5), expected[4:], rtol=0, atol=1e-3)
+        assert max(rows) == 10
+        with refused(naming="prompt_lookup_num_tokens would draft across 40"):
+            model.generate(ids[:, :35], past_key_values=document.cache, prompt_lookup_num_tokens=4, max_new_tokens=9)

@@ -59,6 +59,9 @@ def test_a_scaling_that_would_be_ignored_is_refused(scaling, cause):
 def test_refusals_of_a_model_without_rope_and_of_text_that_is_no_map():
     with refused(naming="gpt2 has none"):
         scale_rope(transformers.GPT2Config(), YARN)
+    for family, cause in [("granitemoehybrid", "has none"), ("gemma4_text", "type proportional")]:
+        with refused(naming=cause):
+            scale_rope(tiny_config(family), YARN)
     for text in ("yarn", "[]", "null"):
         with refused(naming="JSON object"):
             ServiceSettings.parse({"model": "any", "rope_scaling": text})

@@ -1,5 +1,6 @@
 """The scheduler with models that can go on only from marks, or whose rows cannot all share a batch."""
 
+import numpy as np
 import pytest
 import torch
 from models.long_context import FAMILIES, model_of, one_pass
@@ -7,6 +8,8 @@ from stepping import Ranks, text
 from support import DEVICES, used_bytes
 
 import treedecode
+from treedecode.engine.engine import rank_of
+from treedecode.serving.saved_prefixes import SavedPrefixes
 from treedecode.transformers.batching.messages import Failed, Token
 
 pytestmark = pytest.mark.usefixtures("little_slack")
@@ -79,3 +82,20 @@ def test_a_restored_prefix_answers_as_a_cold_one(tmp_path, family):
             cached += ask(ranks, [text(300) + text(20, seed) for seed in seeds])
             ranks.step(saving=True)
     assert cached == [0, 300, 300]
+
+
+@pytest.mark.parametrize("family", ["glm4", "qwen3_5_text"])
+def test_a_full_cache_is_restored_into_one_of_its_size(tmp_path, family):
+    flags, model = {"device": "cpu", "cache_size": "1MiB", "state_dir": tmp_path}, model_of(family)
+    with treedecode.Engine(**flags) as engine:
+        ranks = Ranks(engine, model=model)
+        ask(ranks, [text(500, seed) for seed in range(1, 5)])
+        filler = engine.create(kv_heads=1, head_dim=128, dtype="float32", name="filler")
+        filler.append(*np.zeros((2, ranks.runner.cache.free_bytes() >> 10, 1, 128), np.float32))
+        ranks.step(saving=True)
+    with treedecode.Engine(**flags) as engine:
+        ranks, core = Ranks(engine, model=model), rank_of(engine)
+        core.run_transfer(core.storage.claim_checkpoints(True))
+        assert not ranks.runner.cache.free_bytes()
+        SavedPrefixes(ranks.runner.cache, ranks.memory).restore()
+        assert ranks.memory.index.shared("", np.array(text(500, 4))) > 300

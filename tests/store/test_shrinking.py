@@ -62,7 +62,7 @@ def test_ctrl_c_leaks_no_pages(engine, rng, retain):
             parent.append(k, v)
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 2e-3))
-                while True:
+                for _ in range(5000):  # Python drops an interrupt that falls in a callback of the garbage collector.
                     fork_and_grow()
             for name in engine.names():
                 engine.open(name).free()

@@ -129,7 +129,7 @@ class Sequence:
     def reserve(self, tokens: int, *, at_once: int | None = None) -> None:
         """Allocates room for `tokens` more tokens in every layer. Call it before capturing `decode` in a CUDA graph.
 
-        Layers with `retain` get room for at most `at_once` tokens, since they free as much as they take.
+        Layers with `retain` get room for only `at_once` beyond what they retain, since they free as much as they take.
         """
         # A service of an earlier release does not know the field.
         limit = {} if at_once is None or not self.retain else {"at_once": token_count("at_once", at_once)}

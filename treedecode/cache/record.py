@@ -103,11 +103,13 @@ class Record:
 
     def prepare_truncation(self, length: int) -> None:
         """Gets back the dropped tokens that a mark has kept, and drops the later marks."""
-        before = self.shards
-        sources = self.shards_for(length)
-        if sources is not before or not length:
-            self.set_shards([s if s in before and (length or not s.kept_from) else s.fork(length) for s in sources])
-            for shard in (shard for shard in before if shard not in self.shards):
+        before, shards = self.shards, []
+        for source in self.shards_for(length):
+            starts_afresh = not length and source.kept_from
+            shards.append(source if source in before and not starts_afresh else source.fork(length))
+        if shards != before:
+            self.set_shards(shards)
+            for shard in (shard for shard in before if shard not in shards):
                 shard.release_beyond(0)
         self.unmark([mark for mark in self.marks if mark.length > length])
 

@@ -19,7 +19,7 @@ from ..transformers import identity
 from ..transformers.batching.memory import Memory, free_if_there
 from ..transformers.batching.prefixes import Node
 from ..transformers.cache import ShardedCache
-from ..transformers.named_document import other_form, spot_check
+from ..transformers.spot_check import other_form, spot_check
 
 log = logging.getLogger(__name__)
 KEY, FORMAT = "treedecode.prefix", 1

@@ -16,7 +16,8 @@ from ..transformers.batching.memory import Memory
 from ..transformers.batching.messages import Cancel, Generate, Order
 from ..transformers.batching.scheduler import Scheduler
 from ..transformers.cache import ShardedCache
-from ..transformers.named_document import mismatch, other_form, shared_tokens, spot_check, usable_tokens
+from ..transformers.named_document import mismatch, shared_tokens, usable_tokens
+from ..transformers.spot_check import other_form, spot_check
 
 log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 0.002
@@ -118,13 +119,15 @@ class StoredDocuments:
             self._memory.is_loading = False
             scheduler.retry_waiting()
         seq = Sequence(core, self._engine._lock, core.catalog.handle(number), None)
-        seq = partition.adopt(seq) if partition else seq
         cache = self._cache
-        if not (problem := cache.ranks.first_problem(other_form(cache, seq) or spot_check(cache, seq, tokens))):
-            self._memory.index.add(order.salt, tokens, seq)
-            if self._cache.ranks.rank == 0:
-                log.info("loaded %d tokens of the stored document %r", len(tokens), stored.name)
-        seq.free()
+        try:
+            seq = partition.adopt(seq) if partition else seq
+            if not (problem := cache.ranks.first_problem(other_form(cache, seq) or spot_check(cache, seq, tokens))):
+                self._memory.index.add(order.salt, tokens, seq)
+                if cache.ranks.rank == 0:
+                    log.info("loaded %d tokens of the stored document %r", len(tokens), stored.name)
+        finally:
+            seq.free()
         return problem
 
     def _until_done(self, transfer: Transfer) -> Work:

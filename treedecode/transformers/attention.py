@@ -115,7 +115,9 @@ def _refuse_gradient(_: Any) -> None:
 
 def _options(q: Any, mask: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(mask, Mask):
-        raise InvalidRequest("its attention mask is not causal with padding and a window, but a custom one")
+        raise InvalidRequest(
+            "its attention mask is not causal with padding and a window, but a custom one, as for an image"
+        )
     if keywords.pop("dropout", 0):
         raise InvalidRequest("attention dropout is on: call model.eval()")
     if keywords.get("is_causal") is False:

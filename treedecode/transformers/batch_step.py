@@ -25,7 +25,8 @@ class BatchStep:
     def __init__(self, cache: ShardedCache, engine: Engine, slots: int) -> None:
         self._cache, self._engine, self._model, self.slots = cache, engine, cache.model, slots
         self._step = PlannedStep(rank_of(engine), cache.sequences[0], [1] * slots, all_heads=True)
-        self.inputs = torch.zeros((2, slots, 1), dtype=torch.long, device=cache.model.device)
+        with torch.inference_mode(False):  # Otherwise only calls in inference mode could fill it.
+            self.inputs = torch.zeros((2, slots, 1), dtype=torch.long, device=cache.model.device)
         self.graph: Any = None
         self.fused: Callable[..., Any] | None = None  # The graph reads tensors that this holds.
 

@@ -96,21 +96,29 @@ class ShardedCache(TensorlessCache):
 
     def bytes_per_rank(self, tokens: int, at_once: int = CHUNK_TOKENS) -> int:
         """Returns the most that a rank needs for a row of so many tokens, apart from its marks."""
-        shards = self.partition.shards.size if self.partition else self._store_ranks
-        return footprint.bytes_per_rank(self.sequences[0]._geometry, shards, tokens, at_once)
+        return footprint.bytes_per_rank(self.sequences[0]._geometry, self._shards, tokens, at_once)
 
     def free_bytes(self) -> int:
         """Returns the room on the fullest rank."""
         return min(rank["capacity_bytes"] - rank["used_bytes"] for rank in self.store.stats()["ranks"])
 
     def mark_rows(self, is_stop: bool) -> None:
-        """Marks the rows that are due. A mark only saves time, so it must leave room for the windows to move on."""
+        """Marks the rows that are due. That only saves time, so it leaves room for a named document's last marks."""
         for seq in self.sequences:
-            if self.resuming.is_due(seq, is_stop):
-                needed = 2 * self.resuming.mark_bytes // self._store_ranks + 2 * self.bytes_per_rank(1)
-                with contextlib.suppress(CacheFull):
-                    if self.free_bytes() >= needed or not seq.retain:
-                        self.resuming.mark(seq)
+            if self.resuming.is_due(seq, is_stop) and self.free_bytes() >= 3 * self._mark_bytes:
+                with contextlib.suppress(CacheFull):  # Another client may have been quicker.
+                    self.resuming.mark(seq)
+
+    @functools.cached_property
+    def _mark_bytes(self) -> int:
+        """The most that a mark takes on a rank."""
+        states, geometry = self.resuming.states, self.sequences[0]._geometry
+        windows = footprint.mark_bytes(geometry, 0) // self._shards + self.bytes_per_rank(1) if geometry.retain else 0
+        return windows + footprint.bytes_per_rank(states.geometry, self._store_ranks, states.tokens, 0)
+
+    @property
+    def _shards(self) -> int:
+        return self.partition.shards.size if self.partition else self._store_ranks
 
     @functools.cached_property
     def _store_ranks(self) -> int:
@@ -207,6 +215,8 @@ class ShardedCache(TensorlessCache):
         self.ranks.check_same(tokens)
         self.model_identity = self.model_identity or identify(self.model)
         self.truncate(self.length)
+        if not self.length and self.sequences[0].retain and UNKNOWN in tokens:
+            self._keep_whole_windows()
         if len(tokens) != len(self.sequences):
             if self.length:
                 raise InvalidRequest(f"the cache holds a batch of {len(self.sequences)}, not {len(tokens)}: reset() it")
@@ -225,6 +235,13 @@ class ShardedCache(TensorlessCache):
                 raise InvalidRequest("attention_mask hides tokens that this model has already seen: reset() the cache")
             all_tokens[:, self.length :][tokens != PADDING] = UNKNOWN
         return all_tokens, visible
+
+    def _keep_whole_windows(self) -> None:
+        """Keys that token ids do not explain could not be made again after a `crop`."""
+        geometry: dict[str, Any] = self.geometry | {"retain": None}
+        seq = (self.partition or self.store).create(**geometry)
+        self.free()
+        self.sequences, self.tokens = [seq], np.empty((1, 0), np.int32)
 
     def extend(
         self,

@@ -62,7 +62,8 @@ class EngineStep(EagerStep):
 class RunningAhead(EngineStep):
     def __init__(self, cache: ShardedCache, step: BatchStep) -> None:
         super().__init__(cache, step)
-        self._chosen, self._was_chosen = torch.zeros((), dtype=torch.long).pin_memory(), torch.cuda.Event()
+        with torch.inference_mode(False):
+            self._chosen, self._was_chosen = torch.zeros((), dtype=torch.long).pin_memory(), torch.cuda.Event()
 
     def run_ahead(self, chosen: Any) -> tuple[int, Any]:
         """Queues the step for a token that the GPU has yet to choose, and only then waits for that token. The GPU thus

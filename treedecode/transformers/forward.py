@@ -140,13 +140,29 @@ def all_logits(model: Any, cache: Any, **inputs: Any) -> Any:
 def score_chunk(cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int, top: int = 0) -> Any:
     """Caches the next chunk of all but the last token, and returns `logprob_rows` for the token after each."""
     model, start = cache.model, cache.length
-    most = min(chunk_tokens, SCORED_LOGITS // model.config.get_text_config().vocab_size + 1)
+    most = min(chunk_tokens, _most_scored(model))
     stop = cache.resuming.chunk_end(start, start + most, len(tokens) - 1, set())
     chunk, ids = tokens[None, start:stop], torch.tensor(tokens[start : stop + 1], dtype=torch.long, device=model.device)
+    if stop - start > most and "logits_to_keep" in inspect.signature(model.forward).parameters:
+        return _score_past_the_switch(cache, tokens[: stop + 1], start, top)
     if division := _division(cache, chunk):
         logits = _on_own_span(cache, chunk, all_logits)
         return division.gather(logprob_rows(logits, ids[1:][division.own(stop - start)], top), stop - start)
     return logprob_rows(all_logits(model, cache, input_ids=ids[None, :-1]), ids[1:], top)
+
+
+def _most_scored(model: Any) -> int:
+    return SCORED_LOGITS // model.config.get_text_config().vocab_size + 1
+
+
+def _score_past_the_switch(cache: ShardedCache, tokens: np.ndarray, start: int, top: int) -> Any:
+    """The first chunk of a long text must pass the switch of its RoPE. It runs once for each slice of its logits."""
+    ids, rows = torch.tensor(tokens, dtype=torch.long, device=cache.model.device), []
+    for wanted in torch.arange(start, len(ids) - 1, device=ids.device).split(_most_scored(cache.model)):
+        cache.truncate(0)
+        logits = all_logits(cache.model, cache, input_ids=ids[None, :-1], logits_to_keep=wanted)
+        rows.append(logprob_rows(logits, ids[wanted + 1], top))
+    return torch.cat(rows)
 
 
 def logprob_rows(logits: Any, tokens: Any, top: int) -> Any:

@@ -9,25 +9,23 @@ import logging
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import xxhash
 
-from ..api import marks
 from ..api.sequence import Sequence
 from ..api.store import Store
 from ..engine.engine import Engine, rank_of
 from ..errors import InvalidRequest, NotFound
 from ..snapshot.library import KEY, Stored, text_file_name
-from . import attention, identity
+from . import identity
 from .cache import ShardedCache, common_prefix
-from .forward import last_logits
+from .spot_check import spot_check
 from .stored_document import StoredDocument
 
 log = logging.getLogger(__name__)
 FORMAT = 2
-# Metadata must be small, so it lists only the last token ids. For the earlier ones it stores hashes of prefixes.
+# Metadata must be small, so it lists only the last token ids. For the earlier ones it stores hashes of prefixes,
+# under the key "marks". Those have nothing to do with a sequence's marks.
 LISTED_TOKENS, MAX_PREFIX_HASHES = 3072, 1024
-SPOT_CHECK_TOKENS = 16
 BOUNDARY_TOKENS = 16  # Earlier versions kept the blank lines at the end of a text.
 
 
@@ -73,53 +71,6 @@ def mismatch(cache: ShardedCache, entry: Any, dtype: str) -> str | None:
     if difference := cache.ranks.first_problem(identity.difference(entry["model"], cache.model, current)):
         return f"was made by a different model ({entry['model']['source']!r}), with {difference}"
     return None if dtype == own else f"has cache dtype {dtype}, not {own}"
-
-
-def other_form(cache: ShardedCache, fork: Sequence) -> str | None:
-    """A batch needs sequences of one geometry."""
-    if fork._geometry == cache.sequences[0]._geometry:
-        return None
-    return "has whole windows or expanded keys, as an earlier release stored them"
-
-
-def spot_check(cache: ShardedCache, fork: Sequence, tokens: np.ndarray) -> str | None:
-    """Recomputes the first keys and values, to catch changes that `identity` misses, such as a hook or new code."""
-    model, traits, errors = cache.model, cache.traits, [0.0]
-    count = min(fork.length(), SPOT_CHECK_TOKENS, traits.chunk or SPOT_CHECK_TOKENS)
-    has_dropped, scratch = marks.points(fork)[-1].reach if fork.retain else 0, fork.fork(0)
-    positions = [traits.first_position + index for index in range(count)]
-    if traits.crosses_switch(count, fork.length()):  # One far token makes the model rotate all as a long text.
-        positions.append(traits.rope_switch or 0)
-
-    def compare(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-        if not scratch.length(layer):
-            arrays = [None if x is None else x[0].clone() for x in (k, v)]
-            is_kept = not (has_dropped and fork.retain and fork.retain[layer])
-            for computed, stored in zip(arrays, fork.read(layer, 0, count) if is_kept else (), strict=False):
-                if computed is not None:
-                    errors.append(_distance(computed[:count], old := torch.tensor(stored.astype("f4"))))
-                    computed[:count] = old  # So rounding does not add up over the layers.
-            scratch.append(arrays[0], arrays[1], layer)
-        return scratch.attend(q[0], layer, **options)[None]
-
-    try:
-        ids = torch.tensor(np.resize(tokens[:count], (1, len(positions))), dtype=torch.long, device=model.device)
-        inputs = {"input_ids": ids, "position_ids": torch.tensor([positions], device=model.device)}
-        attention.run_with(
-            model, compare, lambda: last_logits(model, traits.stand_in(0, fork.values_in_keys), **inputs)
-        )
-    finally:
-        scratch.free()
-    # Another device or chunk size rounds differently, and TF32 does so even in float32.
-    bound = 0.02 if (model.dtype, fork.dtype) == (torch.float32, "float32") else 0.25
-    problem = f"holds keys and values that are {max(errors):.0%} from those that this model computes"
-    return problem if max(errors) > bound else None
-
-
-def _distance(computed: Any, stored: Any) -> float:
-    """The median ignores the odd token that rounding has routed to another expert."""
-    new, old = computed.flatten(1).float().cpu(), stored.flatten(1)
-    return ((new - old).norm(dim=1) / old.norm(dim=1).clamp(min=1e-20)).median().item()
 
 
 class Text(NamedTuple):

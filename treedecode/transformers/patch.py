@@ -8,6 +8,8 @@ from typing import Any
 
 from transformers import GenerationMixin, LogitsProcessorList
 
+from .. import checks
+from ..api.geometry import MAX_TOKENS
 from ..api.store import Store
 from ..cache.footprint import CHUNK_TOKENS
 from ..engine.engine import Engine
@@ -20,10 +22,11 @@ from .ranks import Ranks
 from .trial import check_against_stock, needs_trial
 
 
-def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache:
+def attach(model: Any, store: Store, *, cache_dtype: Any = None, whole_windows: bool = False) -> ShardedCache:
     """Returns an empty cache in `store`, to pass to the model or its `generate` as `past_key_values`.
 
-    `cache_dtype` defaults to the model's. Without such a cache the model works as before.
+    `cache_dtype` defaults to the model's. With `whole_windows`, windowed layers drop no tokens. Without such a cache
+    the model works as before.
     """
     if not isinstance(store, Store):
         raise InvalidRequest(f"store must be a Client or an Engine, not {type(store).__name__}")
@@ -45,6 +48,8 @@ def attach(model: Any, store: Store, *, cache_dtype: Any = None) -> ShardedCache
         with ShardedCache(model, store, traits, traits.geometry, forward.prefill) as cache:
             check_against_stock(cache)
     geometry = traits.geometry | ({} if cache_dtype is None else {"dtype": cache_dtype})
+    if checks.flag("whole_windows", whole_windows):
+        geometry["retain"] = None
     return ShardedCache(model, store, traits, geometry, forward.prefill)
 
 
@@ -91,7 +96,7 @@ def _sharded_generate(stock: Callable[..., Any], cache: ShardedCache, given: dic
         return given[name] if name in given else next((value for value in configured if value is not None), None)
 
     ids = next((given[name] for name in ("inputs", "input_ids") if given.get(name) is not None), None)
-    _check_settings(cache, setting)
+    _check_settings(cache, setting, 0 if ids is None else ids.shape[1])
     visible = forward.visible_slots(given.get("attention_mask"))
     if ids is not None and visible is None:
         visible = _inferred_mask(ids, setting)
@@ -132,7 +137,7 @@ def _inferred_mask(ids: Any, setting: Callable[[str], Any]) -> Any:
     return forward.visible_slots(ids != padding)
 
 
-def _check_settings(cache: ShardedCache, setting: Callable[[str], Any]) -> None:
+def _check_settings(cache: ShardedCache, setting: Callable[[str], Any], prompt_tokens: int) -> None:
     refusals = {
         "output_attentions": "is not available: use Sequence.weights",
         "token_healing": "changes the prompt after it has been cached: heal it first",
@@ -140,6 +145,9 @@ def _check_settings(cache: ShardedCache, setting: Callable[[str], Any]) -> None:
     }
     if cache.ranks.size > 1:
         refusals["max_time"] = "would stop the ranks at different tokens"
+    if cache.traits.crosses_switch(prompt_tokens, prompt_tokens + (setting("max_new_tokens") or MAX_TOKENS)):
+        reason = f"would draft across {cache.traits.rope_switch} tokens, where this model's RoPE changes"
+        refusals |= dict.fromkeys(("assistant_model", "prompt_lookup_num_tokens"), reason)
     for name, reason in refusals.items():
         if setting(name):
             raise InvalidRequest(f"with a sharded cache, {name} {reason}")

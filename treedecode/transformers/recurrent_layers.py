@@ -56,11 +56,11 @@ class Recurrence:
     def __init__(self, used: list[Any]) -> None:
         self._used, self._like = used, state_of(used)
         self.sizes: list[int] = [tensor[0].numel() for tensor in self._like]
-        self.bytes: int = sum(tensor[0].nbytes for tensor in self._like)
 
     def __bool__(self) -> bool:
         return bool(self.sizes)
 
+    @torch.inference_mode(False)  # Otherwise only calls in inference mode could update it.
     def zeros(self, rows: int) -> State:
         return [tensor.new_zeros((rows, *tensor.shape[1:])) for tensor in self._like]
 

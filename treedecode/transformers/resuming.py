@@ -36,12 +36,13 @@ class Resuming:
     def nearest_among(self, points: list[Point], retain: tuple[int | None, ...] | None, length: int) -> int:
         *marked, end = points
         length = min(length, end.length)
+        found = max((point.length for point in marked if point.length <= length), default=0)
         if not self._is_hybrid:
+            # Layers that retain more than their window still hold that window for so many tokens before their reach.
             layers = ((retain and retain[layer], window) for layer, window in self._traits.reads)
             slack = min((kept - window for kept, window in layers if kept and window), default=0)
-            source = next(p for p in points if p.length >= length)
-            marked += [Point(length, 0)] * (source.reach - slack <= length)
-        found = max((point.length for point in marked if point.length <= length), default=0)
+            if next(point for point in points if point.length >= length).reach - slack <= length:
+                found = length
         return 0 if self._traits.crosses_switch(found, end.length) else found
 
     def nearest_in_place(self, seq: Sequence, length: int) -> int:

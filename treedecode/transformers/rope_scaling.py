@@ -25,8 +25,11 @@ def scale_rope(config: Any, scaling: Any) -> None:
         raise InvalidRequest(f"rope_scaling (--rope-scaling) must be a map, not {checks.shown(scaling)}")
     text, given = config.get_text_config(decoder=True), dict(scaling)
     rope = getattr(text, "rope_parameters", None) or {}
-    if not (rope := rope.get("full_attention", rope)).get("rope_type"):
+    is_unused = getattr(text, "position_embedding_type", "rope") in (None, "nope")  # Granite 4 lists one all the same.
+    if is_unused or not (rope := rope.get("full_attention", rope)).get("rope_type"):
         raise InvalidRequest(f"rope_scaling (--rope-scaling) needs a model with RoPE, and {config.model_type} has none")
+    if rope["rope_type"] not in KEYS:
+        raise InvalidRequest(f"rope_scaling (--rope-scaling) cannot change a RoPE of type {rope['rope_type']}")
     given.setdefault("rope_type", given.pop("type", rope["rope_type"]))  # Older cards say "type".
     needed, optional = KEYS[checks.choice("the rope_type of rope_scaling", given["rope_type"], KEYS)]
     checks.known_keywords("key of rope_scaling", given, (*COMMON, *needed, *optional))
@@ -40,3 +43,5 @@ def scale_rope(config: Any, scaling: Any) -> None:
             raise InvalidRequest(f"the {key} of rope_scaling cannot be {checks.shown(value)}")
     rope.clear()
     rope.update(scaled)
+    if LENGTH in scaled and hasattr(text, LENGTH):  # Phi's own setting would take its place.
+        setattr(text, LENGTH, scaled[LENGTH])

@@ -53,6 +53,7 @@ class States:
     def forget(self, seq: Sequence) -> None:
         self._live.pop(seq, None)
 
+    @torch.inference_mode(False)
     def copy(self, source: Sequence, fork: Sequence) -> None:
         if self.has(source):
             self._live[fork] = _Live([tensor.clone() for tensor in self._live[source].tensors])
@@ -103,25 +104,34 @@ class States:
     def slots(self, count: int) -> State:
         """Returns the first rows of the tensors that batches decode in. A graph needs their size to be final."""
         if self._slots and len(self._slots[0]) < count:
-            self._vacate_slots()
+            self._vacate_slots(but=[])
             self._slots = self._recurrence.zeros(count)
         return [tensor[:count] for tensor in self._slots]
 
+    @torch.inference_mode(False)
     def in_slots(self, seqs: list[Sequence]) -> contextlib.AbstractContextManager[None]:
         """Moves the states into the first slots, where they stay while the batch does. Decode within the result."""
         lives = [self._get(seq) for seq in seqs] if self._recurrence else []
-        if lives != [live() for live in self._in_slots]:
-            self._vacate_slots()
-            self._in_slots = list(map(weakref.ref, lives))
-            for slot, live in enumerate(lives):
+        before = [live() for live in self._in_slots]
+        if lives != before:
+            staying = [live for live in lives if live in before]
+            is_in_order = staying == [live for live in before if live in staying]
+            self._vacate_slots(but=staying if is_in_order else [])
+            moves = [(slot, before.index(live)) for slot, live in enumerate(lives) if is_in_order and live in staying]
+            # In this order, no state is overwritten before it has moved. That spares a copy of the whole batch.
+            down, up = [to for to, old in moves if to < old], [to for to, old in reversed(moves) if to > old]
+            for slot in dict.fromkeys([*down, *up, *range(len(lives))]):
                 views = [tensor[slot : slot + 1] for tensor in self._slots]
-                assign(views, live.tensors)
-                live.tensors = views
+                assign(views, lives[slot].tensors)
+                lives[slot].tensors = views
+            self._in_slots = list(map(weakref.ref, lives))
         return _changing(lives)
 
-    def _vacate_slots(self) -> None:
-        for live in filter(None, (live() for live in self._in_slots)):
-            live.tensors = [tensor.clone() for tensor in live.tensors]
+    @torch.inference_mode(False)
+    def _vacate_slots(self, but: list[_Live]) -> None:
+        for live in (live() for live in self._in_slots):
+            if live and live not in but:
+                live.tensors = [tensor.clone() for tensor in live.tensors]
         self._in_slots = []
 
 

@@ -150,17 +150,22 @@ class TokenDocument:
     def _keep(self, prompt: np.ndarray, is_last: bool) -> None:
         if not self._named:
             return
-        cache, seq = self.cache, self.cache.sequences[0]
+        seq, resuming, tokens = self.cache.sequences[0], self.cache.resuming, prompt[: self.cache.length]
+        if not (self.cache.traits.recurrence and resuming.is_due(seq, is_stop=True)):
+            self._named.keep(seq, tokens, is_last)
+            return
         # Another job can go on only from a mark. This sequence has its own state, and needs none for every chunk.
-        borrows_mark = cache.traits.recurrence and cache.resuming.is_due(seq, is_stop=True)
-        kept = cache.resuming.fork(seq) if borrows_mark else seq
+        marked = resuming.fork(seq)
         try:
-            if borrows_mark:
-                cache.holding(kept, cache.tokens[0]).mark_rows(is_stop=True)
-            self._named.keep(kept, prompt[: cache.length], is_last)
+            resuming.mark(marked)
+            self._named.keep(marked, tokens, is_last)
+        except CacheFull as error:
+            raise CacheFull(
+                f"a named document needs room for two copies of the model's recurrent state, each of "
+                f"{format_size(resuming.mark_bytes)} or more: add ranks, or raise cache_size (--cache-size)"
+            ) from error
         finally:
-            if borrows_mark:
-                kept.free()
+            marked.free()
 
     def _check_prompt(self, tokens: Any) -> np.ndarray:
         prompt = np.asarray(tokens.cpu() if torch.is_tensor(tokens) else tokens)
@@ -204,7 +209,9 @@ class TokenDocument:
         cache = self.cache
         total = len(prompt) - (asks and bool(cache.traits.recurrence))
         stops = cache.resuming.stops(cache.length, min(cache.matched, total), total)
-        return stops and stops | {common_prefix(prompt[:total], self._text_tokens())} - {0}
+        if stops and (end_of_text := common_prefix(prompt[:total], self._text_tokens())):
+            stops.add(end_of_text)
+        return stops
 
     def _text_tokens(self) -> np.ndarray:
         return np.empty(0, np.int32)

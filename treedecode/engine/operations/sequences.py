@@ -91,8 +91,10 @@ class Sequences(Rank):
         record = self.record(sequence)
         for shard in record.shards:
             record.drop_old_tokens(shard)  # Graph replays cannot do this.
-        windowed = tokens if at_once is None else min(tokens, at_once)
-        counts = {shard: windowed if record.retained(shard) else tokens for shard in record.shards}
+        counts = dict.fromkeys(record.shards, tokens)
+        for shard in record.shards:
+            if at_once is not None and (retained := record.retained(shard)):
+                counts[shard] = min(tokens, at_once + max(retained - (shard.length - shard.kept_from), 0))
         self.admission.admit([claim for shard, count in counts.items() for claim in claims_for(shard, count, None)])
         record.reservation = tokens
         for shard, count in counts.items():

@@ -27,6 +27,8 @@ class Memory:
         self._capacity = min(rank["capacity_bytes"] for rank in cache.store.stats()["ranks"])
         # A lone request must fit whatever it shares, and it may have to copy the last block of each layer.
         self.capacity_tokens = self._tokens_in(self._capacity - 2 * cache.bytes_per_rank(1))
+        if (switch := cache.traits.rope_switch) and self.capacity_tokens < 2 * (switch + 2 * PAGE_TOKENS):
+            self.capacity_tokens = min(self.capacity_tokens, switch)  # At the switch, an answer has both sets of keys.
         self.index = PrefixIndex(self.capacity_tokens, cache.resuming.nearest)
         self.foreign: list[Sequence] = []  # These prefixes of other models go first.
         self.is_saving = False  # While a checkpoint holds the pages, evicting would free none.

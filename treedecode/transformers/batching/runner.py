@@ -72,8 +72,9 @@ class Runner:
     def warm_up(self, most_tokens: int) -> None:
         """On a GPU, compiles a prefill's kernels, and shows before any request whether a whole chunk fits."""
         seq, is_on_gpu = self.new_sequence(), self.model.device.type == "cuda"
-        for count in (1, 2, PAGE_TOKENS, self.chunk_tokens) if is_on_gpu else (1,):
-            tokens = np.zeros(min(count, self.chunk_tokens, most_tokens), np.int32)
+        longest = self.resuming.chunk_end(0, self.chunk_tokens, most_tokens, set())
+        for count in (1, 2, PAGE_TOKENS, longest) if is_on_gpu else (1,):
+            tokens = np.zeros(min(count, longest), np.int32)
             logits = forward.prefill_chunk(self.cache.holding(seq, tokens[:0]), tokens[None])
             self.resuming.truncate(seq, 0)
         seq.free()
@@ -136,22 +137,20 @@ class Runner:
 
     def _switch_rope(self, batch: list[Generation]) -> dict[Generation, Any]:
         """These answers have just become long texts, whose keys are all rotated otherwise. Returns their logits."""
-        seqs, rows = list[Sequence](), {}
+        unused, rows = list[Sequence](), {}
         try:
+            for generation in batch:  # All room is taken before anything changes.
+                unused.append(self.new_sequence())
+                unused[-1].reserve(generation.length)
             for generation in batch:
-                seqs.append(self.new_sequence())
-                seqs[-1].reserve(generation.length)
-            for index, generation in enumerate(batch):
                 assert generation.seq
                 tokens = generation.tokens()
-                logits = forward.prefill_chunk(self.cache.holding(seqs[index], tokens[:0]), tokens[None])
-                rows[generation], generation.seq, seqs[index] = (
-                    logits[0, : self.vocabulary],
-                    seqs[index],
-                    generation.seq,
-                )
+                logits = forward.prefill_chunk(self.cache.holding(unused[0], tokens[:0]), tokens[None])
+                rows[generation] = logits[0, : self.vocabulary]
+                unused.append(generation.seq)
+                generation.seq = unused.pop(0)
         finally:
-            for seq in seqs:
+            for seq in unused:
                 seq.free()
         return rows
 

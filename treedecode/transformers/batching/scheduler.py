@@ -104,6 +104,7 @@ class Scheduler:
             if self._runner.resuming.states.has(generation.seq):  # The answer's next turn, or its rest, begins here.
                 self._mark(generation, is_stop=True)
             self.publish(generation)
+        self._runner.resuming.states.forget(generation.seq)
         generation.seq.free()
         generation.seq, generation.node, generation.cached = None, None, 0
         self.running.remove(generation)
