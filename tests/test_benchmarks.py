@@ -207,3 +207,10 @@ def test_model_on_several_ranks_and_as_a_share(tmp_path, device):
     rows = bench(tmp_path, *flags, "--ranks=2", "--ranks-per-node=1")
     assert methods(rows, case="prefill-200") == ["treedecode", "treedecode, 2 ranks on 2 node(s), weights all"]
     assert methods(bench(tmp_path, *flags, "--share=4", "--no-prefill")) == ["memory floor", "treedecode"]
+
+
+@pytest.mark.skipif(not shutil.which("llama-bench"), reason="needs llama.cpp")
+def test_model_beside_llama_cpp(tmp_path):
+    pytest.importorskip("gguf")
+    rows = bench(tmp_path, "model", "--tiny", "--tokens=200", "--device=cpu", "--method=llama.cpp")
+    assert methods(rows, case="prefill-200") == ["llama.cpp, -fa 0", "llama.cpp, -fa 1"]

@@ -1,5 +1,6 @@
 """Tiny models of the long-context families. Their windows, chunks and short RoPE end within 40 tokens."""
 
+import copy
 import functools
 
 import torch
@@ -16,8 +17,8 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
 CHANGES = {"phi3": {"original_max_position_embeddings": 40, "rope_parameters": LONGROPE}}
 
 
-def new_model(family):
-    return shrinking.build(shrinking.tiny_config(family, **CHANGES.get(family, {})))
+def new_model(family, **changes):
+    return shrinking.build(shrinking.tiny_config(family, **copy.deepcopy(CHANGES.get(family, {})) | changes))
 
 
 @functools.cache

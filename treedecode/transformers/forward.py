@@ -15,6 +15,8 @@ from . import attention
 from .by_rows import forward_by_rows, is_one_call
 from .cache import ShardedCache
 from .padding import PADDING, UNKNOWN
+from .tensorless_cache import TensorlessCache
+from .widening import widened
 
 SCORED_LOGITS = 1 << 27  # This bounds a chunk that is scored, whose logits are float32.
 PLAIN_INPUTS = ("inputs", "input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep")
@@ -80,8 +82,13 @@ def last_logits(model: Any, cache: Any, **inputs: Any) -> Any:
     """Returns the last token's logits as [batch, vocabulary], without computing those of the other tokens."""
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = 1
-    with torch.no_grad():
-        return model(**inputs, use_cache=True, **{attention.cache_keyword(model): cache}).logits[:, -1]
+    return _logits(model, cache, inputs)[:, -1]
+
+
+def _logits(model: Any, cache: Any, inputs: dict[str, Any]) -> Any:
+    is_ours = isinstance(cache, TensorlessCache)  # With any other cache, the stock model is wanted as it is.
+    with torch.no_grad(), widened(model, is_ours * inputs["input_ids"].numel(), is_ours and any(cache.is_linear)):
+        return model(**inputs, use_cache=True, **{attention.cache_keyword(model): cache}).logits
 
 
 def _division(cache: ShardedCache, chunk: np.ndarray) -> Division | None:
@@ -133,8 +140,7 @@ def prefill_chunk(cache: ShardedCache, tokens: np.ndarray) -> Any:
 
 def all_logits(model: Any, cache: Any, **inputs: Any) -> Any:
     """Returns the logits of the only row, as [tokens, vocabulary]."""
-    with torch.no_grad():
-        return model(**inputs, use_cache=True, **{attention.cache_keyword(model): cache}).logits[0]
+    return _logits(model, cache, inputs)[0]
 
 
 def score_chunk(cache: ShardedCache, tokens: np.ndarray, chunk_tokens: int, top: int = 0) -> Any:

@@ -61,8 +61,9 @@ def check_against_stock(cache: ShardedCache) -> None:
     if problem := cache.ranks.first_problem(_state_problem(cache, ids)):
         raise unsupported(model.config, problem)
     _passed.add(model)
-    if cache.traits.recurrence and not cache.ranks.rank:
-        _warn_of_slow_mixers(model)
+    is_told = cache.traits.recurrence and model.device.type == "cuda" and not cache.ranks.rank
+    if is_told and (packages := missing_kernels(model)):
+        log.warning("the model's recurrent layers run in plain PyTorch, which is slow: install %s", ", ".join(packages))
 
 
 def _state_problem(cache: ShardedCache, ids: Any) -> str | None:
@@ -93,13 +94,6 @@ def _without_attention(cache: ShardedCache, ids: Any, length: int, state: State 
 def _passing_on_nan(layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     """Some states reach the logits only through attention."""
     return no_attention(layer, q, k, v, options) + sum((0 * x).sum() for x in (q, k, v) if x is not None)
-
-
-def _warn_of_slow_mixers(model: Any) -> None:
-    if model.device.type == "cuda" and (packages := missing_kernels(model)):
-        log.warning("the model's recurrent layers run in plain PyTorch, which is slow: install %s", ", ".join(packages))
-    elif model.device.type == "cpu" and model.dtype != torch.float32:
-        log.warning("on many CPUs, a recurrent layer's convolution is far faster with dtype (--dtype) float32")
 
 
 def _next_chunk(cache: ShardedCache, ids: Any) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -53,7 +54,12 @@ class ModelBenchmark:
             with spawn(1, device=self.device, cache_size=size) as store:
                 yield from self._ours(model, store, "treedecode through Client", prefill=False)
 
-        runs = {"engine": engine, "client": client, "lean": peers.lean, "static": peers.static}
+        def llama_cpp() -> Iterator[Row]:
+            from .llama_cpp import rows
+
+            return rows(model, self.lengths, len(os.sched_getaffinity(0)), self.prefill)
+
+        runs = {"engine": engine, "client": client, "lean": peers.lean, "static": peers.static, "llama.cpp": llama_cpp}
         with torch.no_grad():
             yield from self._memory_floor(model)
             for method in methods:

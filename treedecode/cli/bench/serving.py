@@ -1,6 +1,8 @@
 """The benchmarks of the service and of a whole model."""
 
+import importlib.util
 import itertools
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +17,7 @@ from ..output import out
 from ..ranks import on_ranks
 from .common import Output, Ranks, check_installed, collect, probe, report
 
-MODEL_METHODS = ("engine", "dynamic", "client", "static", "lean")
+MODEL_METHODS = ("engine", "dynamic", "client", "static", "lean", "llama.cpp")
 MODEL_SHAPES = ("llama-8b", "llama-70b", "llama-1b", "qwen3-30b-a3b", "qwen3.5-9b", "deepseek-v2-lite")
 MODEL_TOKENS = [1 << 15, 1 << 17, 1 << 18]
 
@@ -90,6 +92,19 @@ def planning(
     report(list(measure(sequences, layers, device)), setting, output)
 
 
+def _usable_methods(shape: str, device: str) -> list[str]:
+    """The stock caches are filled with keys for every layer, which suits neither a hybrid nor a latent."""
+    is_llama, is_plain = "llama" in shape, "llama" in shape or "a3b" in shape
+    has_llama_cpp = shutil.which("llama-bench") and importlib.util.find_spec("gguf")
+    needs = {
+        "dynamic": is_plain,
+        "static": is_plain,
+        "lean": is_llama and device != "cpu",
+        "llama.cpp": is_llama and device == "cpu" and has_llama_cpp,
+    }
+    return [name for name in MODEL_METHODS if needs.get(name, True)]
+
+
 def model(
     output: Output = Path("model.tsv"),
     tokens: Annotated[list[int], typer.Option(min=1, help="Cached tokens. May be repeated.")] = MODEL_TOKENS,
@@ -115,7 +130,7 @@ def model(
         device, hardware = probe(device)
         if share > 1 and comm.size > 1:
             raise InvalidRequest("--share times one rank alone: drop it, or the other ranks")
-        usable = [name for name in MODEL_METHODS if name != "lean" or (device != "cpu" and "llama" in shape)]
+        usable = _usable_methods(shape, device)
         default = ["engine"] if comm.size > 1 or share > 1 else usable
         methods = [checks.choice("--method", name, usable) for name in method or default]
         bench = ModelBenchmark("tiny" if tiny else shape, sorted(tokens), prefill, cache_dtype, device, share)
