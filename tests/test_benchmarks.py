@@ -213,4 +213,4 @@ def test_model_on_several_ranks_and_as_a_share(tmp_path, device):
 def test_model_beside_llama_cpp(tmp_path):
     pytest.importorskip("gguf")
     rows = bench(tmp_path, "model", "--tiny", "--tokens=200", "--device=cpu", "--method=llama.cpp")
-    assert methods(rows, case="prefill-200") == ["llama.cpp, -fa 0", "llama.cpp, -fa 1"]
+    assert methods(rows, case="prefill-200") == ["llama.cpp, -fa 1", "llama.cpp, -fa 0"]

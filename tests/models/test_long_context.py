@@ -265,3 +265,13 @@ def test_longrope_bounds_its_logits_and_drafts_no_token_across_the_switch(engine
         assert max(rows) == 10
         with refused(naming="prompt_lookup_num_tokens would draft across 40"):
             model.generate(ids[:, :35], past_key_values=document.cache, prompt_lookup_num_tokens=4, max_new_tokens=9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in ("gemma3n_text", "llama4_text", "phi3")])
+def test_it_decodes_in_a_graph(family, caplog):
+    model = model_of(family, "cuda")
+    with treedecode.Engine(device="cuda", cache_size="64MiB") as engine, Document(model, engine) as document:
+        with caplog.at_level("INFO", "treedecode"):
+            assert_answers_as_one_pass(model, document, prompt(100, device="cuda"))
+        assert "decoding in a CUDA graph" in caplog.text
