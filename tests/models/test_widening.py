@@ -9,6 +9,19 @@ import treedecode
 from treedecode.transformers import Document, widening
 
 
+class Products(torch.overrides.TorchFunctionMode):
+    """Sees the calls that the inner mode of `widening` passes on."""
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.nn.functional.linear, torch.nn.functional.conv1d):
+            self.dtypes.add(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["qwen2", "falcon_h1"])
 def test_widened_products_are_as_accurate_as_the_stock_ones(monkeypatch, family, dtype):
@@ -21,11 +34,10 @@ def test_widened_products_are_as_accurate_as_the_stock_ones(monkeypatch, family,
     with (
         treedecode.Engine(device="cpu", cache_size="8MiB") as engine,
         Document(model, engine) as document,
-        torch.profiler.profile(record_shapes=True) as profile,
+        Products() as products,
     ):
         ours = document.score(ids)
-    products = [event for event in profile.events() if event.name in ("aten::linear", "aten::conv1d")]
-    assert {event.input_dtypes[1] for event in products} == {"float"}
+    assert products.dtypes == {torch.float32}
     stock, exact = (
         one_pass(model.to(kind), ids)[:-1].float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
         for kind in (dtype, torch.float32)
