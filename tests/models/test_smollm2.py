@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-import transformers
+from models import smollm2
 from support import ROOT, command_line, run, service, started
 from tiny import new_model
 
@@ -15,20 +15,13 @@ import treedecode
 from treedecode.service import launcher
 from treedecode.transformers.chat import encode_chat
 
-MODEL, STORY = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / "tests" / "data" / "story.txt"
+MODEL, STORY = smollm2.MODEL, ROOT / "tests" / "data" / "story.txt"
 QUESTION = "Who leads the expedition?"
 KEYWORDS = {"max_new_tokens": 16, "return_dict_in_generate": True, "output_logits": True}
 pytestmark = pytest.mark.download
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(MODEL)
-
-
-@pytest.fixture(scope="module")
-def model():
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", attn_implementation="eager")
+model, tokenizer = smollm2.model, smollm2.tokenizer
 
 
 @functools.cache

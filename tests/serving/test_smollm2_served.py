@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pydantic
 import pytest
 import torch
-import transformers
 from jobs import cached_tokens, model_server
+from models import smollm2
 from support import ROOT
 
-MODEL, STORY = "HuggingFaceTB/SmolLM2-135M-Instruct", (ROOT / "tests" / "data" / "story.txt").read_text()
+MODEL, STORY = smollm2.MODEL, (ROOT / "tests" / "data" / "story.txt").read_text()
 pytestmark = pytest.mark.download
 JOBS = [
     pytest.param((1, "cpu"), marks=pytest.mark.slow, id="1"),
@@ -29,14 +29,7 @@ def job(request, tmp_path_factory):
         yield job
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(MODEL)
-
-
-@pytest.fixture(scope="module")
-def model():
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", attn_implementation="eager")
+model, tokenizer = smollm2.model, smollm2.tokenizer
 
 
 def test_a_chat_is_that_of_the_stock_model(job, model, tokenizer):
