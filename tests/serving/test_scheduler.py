@@ -128,7 +128,7 @@ def test_the_least_recently_used_prefix_goes_first(ranks):
 
 
 def test_a_cache_that_other_clients_have_filled_fails_the_request_alone(ranks):
-    other, order = ranks.runner.new_sequence(), ranks.order(text(500))
+    other, order = ranks.runner.cache.new_sequence(), ranks.order(text(500))
     other.reserve(ranks.memory.capacity_tokens)
     ranks.run(order)
     other.free()

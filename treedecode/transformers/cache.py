@@ -80,7 +80,12 @@ class ShardedCache(TensorlessCache):
 
     def empty_twin(self) -> "ShardedCache":
         """Returns a cache of the same geometry that has its own slots for recurrent states."""
-        return ShardedCache(self.model, self.store, self.traits, self.geometry, self._prefill)
+        twin = ShardedCache(self.model, self.store, self.traits, self.geometry, self._prefill)
+        twin.model_identity = self.model_identity
+        return twin
+
+    def new_sequence(self, **changes: Any) -> Sequence:
+        return (self.partition or self.store).create(**self.geometry | changes)
 
     @property
     def geometry(self) -> dict[str, Any]:
@@ -238,8 +243,7 @@ class ShardedCache(TensorlessCache):
 
     def _keep_whole_windows(self) -> None:
         """Keys that token ids do not explain could not be made again after a `crop`."""
-        geometry: dict[str, Any] = self.geometry | {"retain": None}
-        seq = (self.partition or self.store).create(**geometry)
+        seq = self.new_sequence(retain=None)
         self.free()
         self.sequences, self.tokens = [seq], np.empty((1, 0), np.int32)
 

@@ -1,7 +1,6 @@
 """Finds a model's traits, and refuses a model that could not be served exactly."""
 
 import importlib.util
-import sys
 from typing import Any
 
 import torch
@@ -94,19 +93,15 @@ def _traits_of(model: Any, text: Any) -> Traits:
     windows = tuple(own[0].options.get("window") if len(own) == 1 else None for own in uses.values())
     geometry = {
         "layers": len(firsts),
-        "kv_heads": _by_layer([call.k.shape[2] for call in firsts]),
-        "head_dim": _by_layer([call.k.shape[3] for call in firsts]),
-        "value_dim": _by_layer(ranks[: len(firsts)] or [call.v.shape[3] for call in firsts]),
+        "kv_heads": [call.k.shape[2] for call in firsts],
+        "head_dim": [call.k.shape[3] for call in firsts],
+        "value_dim": ranks[: len(firsts)] or [call.v.shape[3] for call in firsts],
         "dtype": (firsts[0].k if ranks else firsts[0].v).dtype,
         "values_in_keys": bool(ranks),
         "retain": [window and window + footprint.SLACK_TOKENS for window in windows] if any(windows) else None,
     }
     reads = tuple((call.layer, call.options.get("window")) for call in calls)
     return Traits(geometry, reads, Recurrence(layers), chunk, _rope_switch(text), first_position(model.config))
-
-
-def _by_layer(sizes: list[int]) -> int | list[int]:
-    return sizes[0] if len(set(sizes)) == 1 else sizes
 
 
 def check_loaded(model: Any) -> None:
@@ -120,8 +115,7 @@ def check_loaded(model: Any) -> None:
 
 def missing_kernels(model: Any) -> list[str]:
     """Returns the packages that would make the model's recurrent layers faster on a GPU."""
-    modules = [sys.modules.get(name) for name in {type(part).__module__ for part in model.modules()}]
-    wanted = {package for name, package in FAST_KERNELS.items() if any(hasattr(module, name) for module in modules)}
+    wanted = {package for name, package in FAST_KERNELS.items() if mamba_scan.modules_defining(model, name)}
     return sorted(package for package in wanted if not importlib.util.find_spec(package))
 
 

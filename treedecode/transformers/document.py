@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from .. import checks
 from ..api.store import Store
 from ..cache.footprint import CHUNK_TOKENS
@@ -103,7 +101,7 @@ class Document(TokenDocument):
 
     def prefill(self, tokens: Any = None, *, progress: Progress | None = None) -> None:
         """Caches the text, or else these token ids. Raises `SnapshotError` if a named document cannot be stored."""
-        self._cache_all(self._open_text()[1].tokens if tokens is None else tokens, progress)
+        self._cache_rest(self._resume_text(self._open_text()[1].tokens if tokens is None else tokens), progress)
         self._finish_saving()
         if failure := self._storing_failure():
             raise SnapshotError(f"the document {self._name!r} is cached, but not stored: {failure}")
@@ -168,15 +166,14 @@ class Document(TokenDocument):
         slots = min(sum(question.samples for question in questions), MOST_RUNNING)
         if not slots:
             return
-        if len(prompter.tokens):  # A stored document decides the geometry that the graphs are made for.
-            self._prompts += 1
-            self._resume(np.append(prompter.tokens, prompter.tokens[-1]), 0)
+        # This comes first, since a stored document decides the geometry that the graphs are made for.
+        text = self._resume_text(prompter.tokens) if len(prompter.tokens) else None
         if not (self._batch and self._batch.suits(slots)):
             self._finish_saving()  # A save's copies would spoil the capture of a graph.
             self._drop_batch()
             self._batch = Batch(self.cache, engine, self._tokenizer, slots, self._chunk_tokens, self._graph)
-        if len(prompter.tokens):
-            self._cache_all(prompter.tokens, progress)
+        if text is not None:
+            self._cache_rest(text, progress)
 
         def step() -> None:
             if self._named:

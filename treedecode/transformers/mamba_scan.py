@@ -22,17 +22,18 @@ def go_on_from(state: Any) -> None:
     _scan.first_states = iter(() if state is None else state.unbind(1) if state.ndim == 4 else [state])
 
 
-def _modules_with_scans(model: Any) -> list[Any]:
+def modules_defining(model: Any, function: str) -> list[Any]:
+    """Returns the Python modules of the model's code that have this function."""
     modules = (sys.modules.get(name) for name in {type(part).__module__ for part in model.modules()})
-    return [module for module in modules if hasattr(module, "mamba_selective_scan")]
+    return [module for module in modules if hasattr(module, function)]
 
 
 def forgets_between_chunks(model: Any) -> bool:
-    return bool(_modules_with_scans(model))
+    return bool(modules_defining(model, "mamba_selective_scan"))
 
 
 def install(model: Any) -> None:
-    for module in _modules_with_scans(model):
+    for module in modules_defining(model, "mamba_selective_scan"):
         if getattr(module.mamba_selective_scan, "func", None) is not _continued:
             module.mamba_selective_scan = functools.partial(_continued, module.mamba_selective_scan)
 

@@ -67,12 +67,9 @@ class Resuming:
         wanted, margin = {total}, min((total - matched) // 4, QUESTION_TOKENS)
         if self._is_hybrid and margin >= self._worthwhile:
             wanted.add(total - margin)
-        if self.spares_enough(cached, matched) or cached == matched:
+        if matched - cached >= self._worthwhile or cached == matched:
             wanted.add(matched)
         return wanted - {0}
-
-    def spares_enough(self, cached: int, length: int) -> bool:
-        return length - cached >= self._worthwhile
 
     def chunk_end(self, start: int, wanted: int, total: int, stops: set[int]) -> int:
         """A long text's first chunk passes the switch of its RoPE, so that the model rotates it as a long one."""

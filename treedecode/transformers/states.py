@@ -115,9 +115,10 @@ class States:
         before = [live() for live in self._in_slots]
         if lives != before:
             staying = [live for live in lives if live in before]
-            is_in_order = staying == [live for live in before if live in staying]
-            self._vacate_slots(but=staying if is_in_order else [])
-            moves = [(slot, before.index(live)) for slot, live in enumerate(lives) if is_in_order and live in staying]
+            if staying != [live for live in before if live in staying]:  # Only states that keep their order can shift.
+                staying = []
+            self._vacate_slots(but=staying)
+            moves = [(slot, before.index(live)) for slot, live in enumerate(lives) if live in staying]
             # In this order, no state is overwritten before it has moved. That spares a copy of the whole batch.
             down, up = [to for to, old in moves if to < old], [to for to, old in reversed(moves) if to > old]
             for slot in dict.fromkeys([*down, *up, *range(len(lives))]):

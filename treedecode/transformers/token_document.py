@@ -113,16 +113,17 @@ class TokenDocument:
             self._step = make_step(self.cache, self._graph)
         return self._decode(self._prefill(prompt, progress, asks=True), count, sampler, ends, self._prompts)
 
-    def _cache_all(self, tokens: Any, progress: Progress | None) -> int:
-        """Returns how many of the tokens were cached already."""
-        prompt = self._check_prompt(tokens)
-        check_position_limit(self.cache.model.config, len(prompt), 0, self._max_model_len)
+    def _resume_text(self, tokens: Any) -> np.ndarray:
+        """Keeps what is cached of a text that nothing follows yet, and returns its checked ids."""
+        text = self._check_prompt(tokens)
+        check_position_limit(self.cache.model.config, len(text), 0, self._max_model_len)
         self._prompts += 1
-        self._resume(np.append(prompt, prompt[-1]), 0)  # A prompt's last token is never taken from the cache.
-        cached = self.cache.length
-        if self._prefill(prompt, progress) is None:
-            self._keep(prompt, is_last=True)
-        return cached
+        self._resume(np.append(text, text[-1]), 0)  # A prompt's last token is never taken from the cache.
+        return text
+
+    def _cache_rest(self, text: np.ndarray, progress: Progress | None) -> None:
+        if self._prefill(text, progress) is None:
+            self._keep(text, is_last=True)
 
     def _score(self, tokens: Any, start: int, progress: Progress | None) -> Any:
         text, model = self._check_prompt(tokens), self.cache.model

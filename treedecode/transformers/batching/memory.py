@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from ...api.geometry import MAX_TOKENS
 from ...api.sequence import Sequence
-from ...cache.footprint import CHUNK_TOKENS
 from ...errors import CacheFull, NotFound
 from ...kernels.abi import PAGE_TOKENS
 from ..cache import ShardedCache
@@ -22,7 +21,7 @@ def free_if_there(named: Sequence) -> None:
 
 
 class Memory:
-    def __init__(self, cache: ShardedCache, chunk_tokens: int = CHUNK_TOKENS) -> None:
+    def __init__(self, cache: ShardedCache, chunk_tokens: int) -> None:
         self._cache, self._bytes_of = cache, functools.partial(cache.bytes_per_rank, at_once=chunk_tokens)
         self._capacity = min(rank["capacity_bytes"] for rank in cache.store.stats()["ranks"])
         # A lone request must fit whatever it shares, and it may have to copy the last block of each layer.

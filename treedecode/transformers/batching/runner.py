@@ -41,7 +41,8 @@ class Runner:
         """`cache` is empty, and stays so."""
         self._engine, self.chunk_tokens = engine, chunk_tokens or CHUNK_TOKENS
         self.model = model = cache.model
-        self.cache, self.resuming, cache.model_identity = cache, cache.resuming, identify(model)
+        self.cache, self.resuming = cache, cache.resuming
+        cache.model_identity = cache.model_identity or identify(model)
         self._can_batch = not cache.ranks.first_problem("no" if reads_length(cache) else None)
         self._steps: dict[int, BatchStep] = {}
         self._graph_sizes: list[int] = []
@@ -71,7 +72,7 @@ class Runner:
 
     def warm_up(self, most_tokens: int) -> None:
         """On a GPU, compiles a prefill's kernels, and shows before any request whether a whole chunk fits."""
-        seq, is_on_gpu = self.new_sequence(), self.model.device.type == "cuda"
+        seq, is_on_gpu = self.cache.new_sequence(), self.model.device.type == "cuda"
         longest = self.resuming.chunk_end(0, self.chunk_tokens, most_tokens, set())
         for count in (1, 2, PAGE_TOKENS, longest) if is_on_gpu else (1,):
             tokens = np.zeros(min(count, longest), np.int32)
@@ -89,9 +90,6 @@ class Runner:
         if slots not in self._steps:
             self._steps[slots] = BatchStep(self.cache, self._engine, slots)
         return self._steps[slots]
-
-    def new_sequence(self) -> Sequence:
-        return (self.cache.partition or self._engine).create(**self.cache.geometry)
 
     def work(self, cached: int, tokens: int) -> float:
         """The time of a chunk is roughly proportional to this."""
@@ -140,7 +138,7 @@ class Runner:
         unused, rows = list[Sequence](), {}
         try:
             for generation in batch:  # All room is taken before anything changes.
-                unused.append(self.new_sequence())
+                unused.append(self.cache.new_sequence())
                 unused[-1].reserve(generation.length)
             for generation in batch:
                 assert generation.seq

@@ -182,7 +182,7 @@ class Scheduler:
         if source and source.seq and not runner.cache.traits.crosses_switch(source.held, total):
             seq, cached = source.seq.fork(), source.held
         else:
-            seq, cached = runner.new_sequence(), 0
+            seq, cached = runner.cache.new_sequence(), 0
         kept = self.kept() + ([node] if node else [])
         if not self._reserve(generation, seq, cached, min(total - cached + 1, runner.chunk_tokens), kept):
             seq.free()
