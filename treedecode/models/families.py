@@ -33,6 +33,7 @@ def _mlp(name: str) -> dict[str, str]:
 _ATTENTION = _block("self_attn", "q_proj k_proj v_proj sinks", "o_proj")
 _FUSED_MLP = _block("mlp", "gate_up_proj", "down_proj", "packed_colwise")
 _LATENT = _block("self_attn", "q_proj q_b_proj kv_b_proj", "o_proj") | _mlp("mlp") | _mlp("mlp.shared_experts")
+_LFM2 = _block("self_attn", "q_proj k_proj v_proj", "out_proj") | _block("feed_forward", "w1 w3", "w2")
 # The keys are those of the text model, and the names lie within each of its layers.
 ADDITIONS = {
     "deepseek_v2": _LATENT,
@@ -48,7 +49,8 @@ ADDITIONS = {
     "jamba": _mlp("feed_forward"),
     "kimi_k2": _LATENT,
     "kimi_linear": _LATENT,
-    "lfm2_moe": _block("feed_forward", "w1 w3", "w2"),
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2,
     "llama4_text": dict.fromkeys(["feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"], "replicate"),
     "nemotron_h": _mlp("mixer") | _mlp("mixer.shared_experts"),
     "phi3": _FUSED_MLP,

@@ -61,6 +61,8 @@ def stand_in(architecture: Any, config: Any) -> Any:
     for module in model.modules():
         if hasattr(module, "config"):
             module.config._attn_implementation, module.config._experts_implementation = NAME, "batched_mm"
+        if getattr(module, "rope_type", None) == "longrope":  # Transformers 5.17 branches on the largest position.
+            module.rope_type = "default"
     return model
 
 
