@@ -13,6 +13,7 @@ import torch
 from ..errors import InvalidRequest
 from .attention import cache_keyword
 from .cache import ShardedCache
+from .model_call import begin_call, extend
 from .padding import PADDING, UNKNOWN
 
 
@@ -35,7 +36,7 @@ def forward_by_rows(
     stock: Callable[..., Any], cache: ShardedCache, inputs: dict[str, Any], tokens: np.ndarray, visible: Any
 ) -> Any:
     """`inputs` have `position_ids`, and no mask."""
-    all_tokens, model, slots = cache.begin_call(tokens, visible)[0], cache.model, tokens.shape[1]
+    all_tokens, model, slots = begin_call(cache, tokens, visible)[0], cache.model, tokens.shape[1]
     labels, keep = inputs.pop("labels", None), inputs.get("logits_to_keep", 0)
     wants_tuple = inputs.pop("return_dict", None) is False
     wanted = np.arange(slots)[slice(-keep, None) if isinstance(keep, int) else keep.cpu().numpy()]
@@ -71,7 +72,7 @@ def _part_of(name: str, value: Any, shape: tuple[int, ...], row: int, columns: n
 def _call(stock: Callable[..., Any], own: ShardedCache, given: dict[str, Any], tokens: np.ndarray) -> Any:
     if own.length and own.traits.crosses_switch(own.length, own.length + len(tokens)):
         given, tokens = _from_the_start(own, given, tokens)
-    return own.extend(tokens[None], None, lambda: stock(**given, **{cache_keyword(own.model): own}, return_dict=True))
+    return extend(own, tokens[None], None, lambda: stock(**given, **{cache_keyword(own.model): own}, return_dict=True))
 
 
 def _from_the_start(own: ShardedCache, given: dict[str, Any], tokens: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:

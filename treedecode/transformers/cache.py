@@ -1,9 +1,8 @@
-"""The cache that transformers sees. It holds one `Sequence` for each row of its batch."""
+"""The cache that transformers sees. It holds one `Sequence` for each row of its batch, and knows their token ids."""
 
 import collections
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,13 +11,10 @@ import torch
 
 from ..api.sequence import Sequence
 from ..api.store import Store
-from ..cache import footprint
-from ..cache.footprint import CHUNK_TOKENS
 from ..engine.partition import Partition
-from ..errors import CacheFull, InvalidRequest
-from . import attention
+from ..errors import InvalidRequest
 from .identity import identify
-from .padding import PADDING, UNKNOWN, BatchAttention, leading_padding, padding_mask
+from .padding import PADDING, UNKNOWN, common_prefix, leading_padding
 from .ranks import Ranks
 from .recurrent_layers import State
 from .resuming import Resuming
@@ -26,13 +22,6 @@ from .tensorless_cache import FixedLengthCache, TensorlessCache
 from .traits import Traits
 
 Prefill = Callable[["ShardedCache", np.ndarray], Iterable[Any]]
-
-
-def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
-    """Counts the leading columns in which two tables of token ids agree."""
-    count = min(first.shape[-1], second.shape[-1])
-    differs = np.atleast_2d((first[..., :count] != second[..., :count]) | (first[..., :count] == UNKNOWN)).any(axis=0)
-    return int(differs.argmax()) if differs.any() else count
 
 
 class ShardedCache(TensorlessCache):
@@ -99,36 +88,6 @@ class ShardedCache(TensorlessCache):
     def stand_in(self, length: int, state: State | None = None) -> FixedLengthCache:
         return self.traits.stand_in(length, self.is_latent, state)
 
-    def bytes_per_rank(self, tokens: int, at_once: int = CHUNK_TOKENS) -> int:
-        """Returns the most that a rank needs for a row of so many tokens, apart from its marks."""
-        return footprint.bytes_per_rank(self.sequences[0]._geometry, self._shards, tokens, at_once)
-
-    def free_bytes(self) -> int:
-        """Returns the room on the fullest rank."""
-        return min(rank["capacity_bytes"] - rank["used_bytes"] for rank in self.store.stats()["ranks"])
-
-    def mark_rows(self, is_stop: bool) -> None:
-        """Marks the rows that are due. That only saves time, so it leaves room for a named document's last marks."""
-        for seq in self.sequences:
-            if self.resuming.is_due(seq, is_stop) and self.free_bytes() >= 3 * self._mark_bytes:
-                with contextlib.suppress(CacheFull):  # Another client may have been quicker.
-                    self.resuming.mark(seq)
-
-    @functools.cached_property
-    def _mark_bytes(self) -> int:
-        """The most that a mark takes on a rank."""
-        states, geometry = self.resuming.states, self.sequences[0]._geometry
-        windows = footprint.mark_bytes(geometry, 0) // self._shards + self.bytes_per_rank(1) if geometry.retain else 0
-        return windows + footprint.bytes_per_rank(states.geometry, self._store_ranks, states.tokens, 0)
-
-    @property
-    def _shards(self) -> int:
-        return self.partition.shards.size if self.partition else self._store_ranks
-
-    @functools.cached_property
-    def _store_ranks(self) -> int:
-        return len(self.store.stats()["ranks"])
-
     def __enter__(self) -> "ShardedCache":
         return self
 
@@ -165,6 +124,10 @@ class ShardedCache(TensorlessCache):
                 collections.deque(self._prefill(self.holding(seq, row[: starts[seq]]), row[None]), maxlen=0)
         self._dirty = False
 
+    def undo_failed_call(self) -> None:
+        """Drops any tokens that a failed call has left in the sequences."""
+        self.truncate(self.length)
+
     def select_rows(self, rows: list[int]) -> None:
         """Rebuilds the batch from these rows. A row may repeat, and its copies then share their pages."""
         sequences: list[Sequence] = []
@@ -176,7 +139,7 @@ class ShardedCache(TensorlessCache):
         for seq in dropped:
             seq.free()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if not self.sequences:
             raise InvalidRequest("this cache has been freed: attach another")
 
@@ -185,7 +148,7 @@ class ShardedCache(TensorlessCache):
 
         The last token of a prompt is never kept, because the model must be called on it to give the next logits.
         """
-        self._check_open()
+        self.check_open()
         self._dirty = True  # An interrupted graph replay or resume also leaves extra tokens.
         identity = identify(self.model)
         if any(self.ranks.gather(identity != self.model_identity)):
@@ -200,8 +163,8 @@ class ShardedCache(TensorlessCache):
 
     def drop_padding(self, wanted: np.ndarray) -> None:
         """Keeps only the row that has the most of the `wanted` tokens after its left padding."""
-        self._check_open()
-        self.truncate(self.length)
+        self.check_open()
+        self.undo_failed_call()
         rows = self.stored_rows(self.tokens)
         best = int(np.argmax([common_prefix(row, wanted) for row in rows]))
         self.select_rows([best])
@@ -214,75 +177,18 @@ class ShardedCache(TensorlessCache):
         yield
         self.tokens, self._dirty = tokens, False
 
-    def begin_call(self, tokens: np.ndarray, visible: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Checks a call of the model on `tokens`. Returns the ids of all slots after it, and its mask over them."""
-        self._check_open()
-        self.ranks.check_same(tokens)
-        self.model_identity = self.model_identity or identify(self.model)
-        self.truncate(self.length)
-        if not self.length and self.sequences[0].retain and UNKNOWN in tokens:
-            self._keep_whole_windows()
-        if len(tokens) != len(self.sequences):
-            if self.length:
-                raise InvalidRequest(f"the cache holds a batch of {len(self.sequences)}, not {len(tokens)}: reset() it")
-            self.select_rows([0] * len(tokens))
-        shape = len(tokens), self.length + tokens.shape[1]
-        visible = np.ones(shape, bool) if visible is None else visible
-        if visible.shape != shape:
-            raise InvalidRequest(
-                f"attention_mask must cover the cached tokens and the new: {list(shape)}, not {list(visible.shape)}"
-            )
-        all_tokens = np.hstack([self.tokens, tokens])
-        if (visible & (all_tokens == PADDING)).any():
-            raise InvalidRequest("attention_mask shows tokens that were padding before: pass the same mask again")
-        if (visible != (all_tokens != PADDING)).any():  # The ids alone no longer explain the new keys.
-            if self.traits.runs_by_rows:
-                raise InvalidRequest("attention_mask hides tokens that this model has already seen: reset() the cache")
-            all_tokens[:, self.length :][tokens != PADDING] = UNKNOWN
-        return all_tokens, visible
-
-    def _keep_whole_windows(self) -> None:
-        """Keys that token ids do not explain could not be made again after a `crop`."""
+    def keep_whole_windows(self) -> None:
+        """Makes an empty cache one whose windowed layers drop no tokens."""
         seq = self.new_sequence(retain=None)
         self.free()
         self.sequences, self.tokens = [seq], np.empty((1, 0), np.int32)
 
-    def extend(
-        self,
-        tokens: np.ndarray,
-        visible: np.ndarray | None,
-        call: Callable[[], Any],
-        attend: attention.Attend | None = None,
-    ) -> Any:
-        """Runs `call`, which calls the model on `tokens`. `visible` is its attention mask over all slots."""
-        all_tokens, visible = self.begin_call(tokens, visible)
-        skipped = leading_padding(all_tokens != PADDING)
-        if self.traits.runs_by_rows:  # Such a model is given no padding, and its sequences hold none.
-            visible = np.ones_like(visible)
-        masks = [padding_mask(row[count:], self.model.device) for row, count in zip(visible, skipped, strict=True)]
-        pad_counts = np.maximum(skipped - self.length, 0).tolist()
-        attend = attend or BatchAttention(self.store, self.sequences, pad_counts, masks)
-        with self.growing_rows(all_tokens), self._recurrent_layers():
-            return attention.run_with(self.model, attend, call)
-
-    @contextlib.contextmanager
-    def _recurrent_layers(self) -> Iterator[None]:
-        if not self.traits.recurrence:
-            yield
-            return
-        idle = self.layers
-        try:
-            with self.resuming.states.running(self.sequences, is_first=not self.length) as self.layers:
-                yield
-        finally:
-            self.layers = idle
-
     @contextlib.contextmanager
     def adding(self, token: int) -> Iterator[None]:
         """Records a token that the block adds to the only row. The history is copied only when its room runs out."""
-        self._check_open()
-        self.truncate(length := self.length)
-        self._dirty = True
+        self.check_open()
+        self.undo_failed_call()
+        length, self._dirty = self.length, True
         yield
         room: Any = self._grown.base if self.tokens is self._grown else None
         if room is None or room.shape[1] == length:

@@ -14,7 +14,9 @@ from ..models.division import Division
 from . import attention
 from .by_rows import forward_by_rows, is_one_call
 from .cache import ShardedCache
+from .model_call import extend
 from .padding import PADDING, UNKNOWN
+from .room import Room
 from .tensorless_cache import TensorlessCache
 from .widening import widened
 
@@ -66,7 +68,7 @@ def sharded_forward(stock: Callable[..., Any], cache: ShardedCache, inputs: dict
     tokens[(tokens != PADDING) & (positions != default).reshape(-1, *shape).any(axis=0)] = UNKNOWN
     if cache.traits.runs_by_rows and not is_one_call(cache, tokens):
         return forward_by_rows(stock, cache, inputs, tokens, visible)
-    return cache.extend(tokens, visible, lambda: stock(**inputs, **{attention.cache_keyword(cache.model): cache}))
+    return extend(cache, tokens, visible, lambda: stock(**inputs, **{attention.cache_keyword(cache.model): cache}))
 
 
 def _drop_cached_prefix(inputs: dict[str, Any], cache: ShardedCache) -> None:
@@ -106,7 +108,7 @@ def _on_own_span(cache: ShardedCache, chunk: np.ndarray, call: Callable[..., Any
     ids = torch.tensor(chunk[:, own], dtype=torch.long, device=model.device)
     positions = torch.tensor(positions_of(chunk, cache)[:, own], device=model.device)
     attend = functools.partial(model.division.attend, cache.sequences[0], count)
-    return cache.extend(chunk, None, lambda: call(model, stand_in, input_ids=ids, position_ids=positions), attend)
+    return extend(cache, chunk, None, lambda: call(model, stand_in, input_ids=ids, position_ids=positions), attend)
 
 
 def prefill(
@@ -116,13 +118,14 @@ def prefill(
 
     If `stops` are given, chunks end there, and the rows get marks at those slots and at intervals.
     """
+    room = Room(cache)
     if stops and cache.length in stops:
-        cache.mark_rows(is_stop=True)
+        room.mark_rows(is_stop=True)
     while cache.length < tokens.shape[1]:
         stop = cache.resuming.chunk_end(cache.length, cache.length + chunk_tokens, tokens.shape[1], stops or set())
         logits = prefill_chunk(cache, tokens[:, :stop])
         if stops:
-            cache.mark_rows(is_stop=stop in stops)
+            room.mark_rows(is_stop=stop in stops)
         yield logits
 
 

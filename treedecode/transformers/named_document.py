@@ -17,7 +17,8 @@ from ..engine.engine import Engine, rank_of
 from ..errors import InvalidRequest, NotFound
 from ..snapshot.library import KEY, Stored, text_file_name
 from . import identity
-from .cache import ShardedCache, common_prefix
+from .cache import ShardedCache
+from .padding import common_prefix
 from .spot_check import spot_check
 from .stored_document import StoredDocument
 

@@ -5,8 +5,8 @@ import collections
 import numpy as np
 
 from . import forward
-from .cache import ShardedCache, common_prefix
-from .padding import PADDING, leading_padding
+from .cache import ShardedCache
+from .padding import PADDING, common_prefix, leading_padding
 
 FEWEST_SHARED = 16  # For fewer tokens, one call of the model for all rows is faster.
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..questions.question import Message, with_document
-from .cache import common_prefix
 from .chat import encode_chat, encode_plain
+from .padding import common_prefix
 
 TAIL_CHARACTERS, OVERLAP_TOKENS = 2000, 32
 PROBES = "What", "1", "\n", " "  # A tokenizer may join any of these with the end of the text.

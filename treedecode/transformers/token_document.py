@@ -13,13 +13,16 @@ from .. import checks
 from ..api.geometry import MAX_TOKENS
 from ..api.store import Store
 from ..errors import CacheFull, Error, InvalidRequest, SnapshotError
+from ..questions.question import MAX_NEW_TOKENS
 from ..sizes import format_size
 from . import forward
-from .cache import ShardedCache, common_prefix
+from .cache import ShardedCache
 from .decode_step import EagerStep, RunningAhead, make_step
 from .named_document import NamedDocument
+from .padding import common_prefix
 from .patch import attach
 from .position_limit import check_position_limit
+from .room import Room
 from .sampling import NOT_FINITE, Sampler
 
 Progress = Callable[[int, int], None]
@@ -59,6 +62,7 @@ class TokenDocument:
         )
         self._step: EagerStep | None = None
         self.cache = attach(model, store, cache_dtype=cache_dtype)
+        self._room = Room(self.cache)
         try:
             self._named = None if name is None else NamedDocument(self.cache, name, has_text)
         except (InvalidRequest, SnapshotError):
@@ -87,7 +91,7 @@ class TokenDocument:
         self,
         tokens: Any,
         *,
-        max_new_tokens: int = 256,
+        max_new_tokens: int = MAX_NEW_TOKENS,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -138,7 +142,7 @@ class TokenDocument:
             if progress:
                 progress(first, len(text) - 1)
             chunk = forward.score_chunk(self.cache, text, self._chunk_tokens)[:, 0]
-            self.cache.mark_rows(is_stop=False)
+            self._room.mark_rows(is_stop=False)
             self._broadcast_token(NOT_FINITE if chunk.isnan().any() else 0)
             scores[first - start + 1 :][: len(chunk)] = chunk
         if progress:
@@ -196,11 +200,11 @@ class TokenDocument:
             seq.reserve(missing, at_once=self._chunk_tokens)
 
     def _check_room(self, tokens: int, reclaimable: int, error: CacheFull) -> None:
-        ranks, free = self.cache.store.stats()["ranks"], self.cache.free_bytes()
-        bytes_per_rank = functools.partial(self.cache.bytes_per_rank, at_once=self._chunk_tokens)
+        ranks, free = self._room.ranks, self._room.free_bytes()
+        bytes_per_rank = functools.partial(self._room.bytes_per_rank, at_once=self._chunk_tokens)
         if not reclaimable or bytes_per_rank(tokens + 1) + 2 * bytes_per_rank(1) > free + bytes_per_rank(reclaimable):
             raise CacheFull(
-                f"{tokens} more tokens need {format_size(bytes_per_rank(tokens))} of cache on each of {len(ranks)} "
+                f"{tokens} more tokens need {format_size(bytes_per_rank(tokens))} of cache on each of {ranks} "
                 f"rank(s), and {format_size(free)} is free: add ranks, raise cache_size (--cache-size), or choose "
                 "cache_dtype (--cache-dtype) int8"
             ) from error

@@ -10,6 +10,7 @@ from ...api.sequence import Sequence
 from ...errors import CacheFull, NotFound
 from ...kernels.abi import PAGE_TOKENS
 from ..cache import ShardedCache
+from ..room import Room
 from .prefixes import Node, PrefixIndex
 
 EVICTIONS = 128  # Each eviction frees at least this share of the cache, since asking the ranks for room is slow.
@@ -22,10 +23,11 @@ def free_if_there(named: Sequence) -> None:
 
 class Memory:
     def __init__(self, cache: ShardedCache, chunk_tokens: int) -> None:
-        self._cache, self._bytes_of = cache, functools.partial(cache.bytes_per_rank, at_once=chunk_tokens)
+        self._cache, self._room = cache, Room(cache)
+        self._bytes_of = functools.partial(self._room.bytes_per_rank, at_once=chunk_tokens)
         self._capacity = min(rank["capacity_bytes"] for rank in cache.store.stats()["ranks"])
         # A lone request must fit whatever it shares, and it may have to copy the last block of each layer.
-        self.capacity_tokens = self._tokens_in(self._capacity - 2 * cache.bytes_per_rank(1))
+        self.capacity_tokens = self._tokens_in(self._capacity - 2 * self._room.bytes_per_rank(1))
         if (switch := cache.traits.rope_switch) and self.capacity_tokens < 2 * (switch + 2 * PAGE_TOKENS):
             self.capacity_tokens = min(self.capacity_tokens, switch)  # At the switch, an answer has both sets of keys.
         self.index = PrefixIndex(self.capacity_tokens, cache.resuming.nearest)
@@ -59,7 +61,7 @@ class Memory:
             while self.foreign:
                 free_if_there(self.foreign.pop())
             return True
-        missing = tokens - self._tokens_in(self._cache.free_bytes())
+        missing = tokens - self._tokens_in(self._room.free_bytes())
         # Marks and windows make the count of tokens a poor guide to the bytes that would be freed.
         if missing > self.index.evictable(kept) and not (at_any_cost or self._cache.resuming.uses_marks):
             return False  # The prefixes would be lost in vain.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...api.sequence import Sequence
-from ..cache import common_prefix
+from ..padding import common_prefix
 
 MOST_NODES = 2048
 # A fork's page table takes 1/8192 of the bytes that it lists. All tables together may list the cache so many times.

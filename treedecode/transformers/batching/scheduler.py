@@ -13,7 +13,7 @@ from ...api.geometry import MAX_TOKENS
 from ...api.sequence import Sequence
 from ...errors import CacheFull
 from ...kernels.abi import PAGE_TOKENS
-from ..cache import common_prefix
+from ..padding import common_prefix
 from .copies import upload
 from .generation import Generation
 from .memory import Memory
