@@ -8,7 +8,7 @@ from tiny import model_of, new_model, prompt
 
 import treedecode
 from treedecode.cli.progress import seconds_left
-from treedecode.transformers import Document, named_document
+from treedecode.transformers import Document, prefix_hashes
 from treedecode.transformers.sampling import Sampler
 
 TEXT = prompt(600)[0].tolist()
@@ -39,7 +39,7 @@ def test_a_second_question_also_after_a_restart_on_other_ranks(tmp_path):
 
 
 def test_an_edit_early_in_a_long_document(engine, monkeypatch):
-    monkeypatch.setattr(named_document, "LISTED_TOKENS", 50)
+    monkeypatch.setattr(prefix_hashes, "LISTED_TOKENS", 50)
     edited = [*TEXT[:200], 1, *TEXT[201:]]
     assert [reused(engine, tokens) for tokens in (TEXT, [*TEXT[:580], 1], edited, edited[:150])] == [0, 580, 192, 128]
 

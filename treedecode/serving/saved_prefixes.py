@@ -19,7 +19,7 @@ from ..transformers import identity
 from ..transformers.batching.memory import Memory, free_if_there
 from ..transformers.batching.prefixes import Node
 from ..transformers.cache import ShardedCache
-from ..transformers.spot_check import other_form, spot_check
+from ..transformers.spot_check import why_not_batched
 
 log = logging.getLogger(__name__)
 KEY, FORMAT = "treedecode.prefix", 1
@@ -114,7 +114,7 @@ class SavedPrefixes:
         if stored.dtype != dtype:
             return f"they have cache dtype {stored.dtype}, not {dtype}"
         fork = self._own_fork(stored)
-        problem = cache.ranks.first_problem(other_form(cache, fork) or spot_check(cache, fork, tokens))
+        problem = why_not_batched(cache, fork, tokens)
         fork.free()
         return problem and f"one {problem}"
 

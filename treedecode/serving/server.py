@@ -62,16 +62,14 @@ class ModelServer:
         model = self._load_model(engine)
         self._runner = Runner(attach(model, engine, cache_dtype=settings.cache_dtype), engine, settings.chunk_tokens)
         self._memory = Memory(self._runner.cache, self._runner.chunk_tokens)
-        self._limit = setup.length_limit(model.config, settings, self._memory.capacity_tokens)
+        self._most_tokens, self._limit_reason = setup.length_limit(model.config, settings, self._memory.capacity_tokens)
         self._runner.capture(self._most_running)
-        self._runner.warm_up(self._limit[0])
+        self._runner.warm_up(self._most_tokens)
         return model.partition.mesh if hasattr(model, "partition") else None
 
     def _load_model(self, engine: Engine) -> Any:
-        settings, keywords = (
-            self._settings,
-            self._hub | {"rope_scaling": parse_rope_scaling(self._settings.rope_scaling)},
-        )
+        settings = self._settings
+        keywords = self._hub | {"rope_scaling": parse_rope_scaling(settings.rope_scaling)}
         return load(str(settings.model), engine, dtype=settings.dtype, weights=settings.weights or "auto", **keywords)
 
     def _start_front(self) -> None:
@@ -93,21 +91,32 @@ class ModelServer:
         self._following.follow(frame)
 
     def lead(self, endpoint: Endpoint, broadcast: Callable[[Frame], None]) -> Endpoint:
-        settings, model, front = self._settings, self._runner.model, self._front
-        source, vocabulary = str(settings.model), self._runner.vocabulary
-        name, key = settings.served_model_name or source, self._api_key or endpoint.token
-        ends, defaults = end_tokens(model, self._tokenizer), setup.sampling_defaults(model)
-        sampler = Sampler(Grammars(self._tokenizer, vocabulary, ends))
+        front, told = self._front, self._setup(endpoint)
+        sampler = Sampler(Grammars(self._tokenizer, told.vocabulary, told.end_tokens))
         to_others = broadcast if self._core.topology.size > 1 else None
         self._steps = LeadingSteps(self._scheduler, self._saved, self._documents, sampler, to_others, front.link.send)
-        limits, state = (*self._limit, self._most_running), str(settings.state_dir) if settings.state_dir else None
-        self._orders = front.set_up(
-            Setup(source, settings.revision, name, key, self._template, vocabulary, *limits, ends, defaults, state)
-        )
+        self._orders = front.set_up(told)
         host = f"[{endpoint.host}]" if ":" in endpoint.host else endpoint.host
         url = f"http://{host}:{front.port}/v1"
-        log.info("serving %s at %s, for up to %d tokens (%s)", name, url, *self._limit)
-        return dataclasses.replace(endpoint, url=url, model=name)
+        log.info("serving %s at %s, for up to %d tokens (%s)", told.name, url, self._most_tokens, self._limit_reason)
+        return dataclasses.replace(endpoint, url=url, model=told.name)
+
+    def _setup(self, endpoint: Endpoint) -> Setup:
+        settings, model = self._settings, self._runner.model
+        return Setup(
+            source=str(settings.model),
+            revision=settings.revision,
+            name=settings.served_model_name or str(settings.model),
+            api_key=self._api_key or endpoint.token,
+            chat_template=self._template,
+            vocabulary=self._runner.vocabulary,
+            max_model_len=self._most_tokens,
+            limit_reason=self._limit_reason,
+            max_num_seqs=self._most_running,
+            end_tokens=end_tokens(model, self._tokenizer),
+            defaults=setup.sampling_defaults(model),
+            state_dir=str(settings.state_dir) if settings.state_dir else None,
+        )
 
     def fileno(self) -> int:
         return self._front.link.socket.fileno()

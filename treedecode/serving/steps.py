@@ -50,11 +50,11 @@ class Steps:
         if turn.saving is None:
             self.scheduler.take(self._documents.admit(turn.orders))
         elif turn.saving:
-            self.scheduler.prepare_for_checkpoint()
+            self.scheduler.reservations.prepare_for_checkpoint()
             self._saved.name_all()
         else:
             self._saved.free_names()
-            self.scheduler.retry_waiting()
+            self.scheduler.reservations.retry_waiting()
         return turn.saving is None
 
 

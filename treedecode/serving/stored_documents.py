@@ -16,8 +16,9 @@ from ..transformers.batching.memory import Memory
 from ..transformers.batching.messages import Cancel, Generate, Order
 from ..transformers.batching.scheduler import Scheduler
 from ..transformers.cache import ShardedCache
-from ..transformers.named_document import mismatch, shared_tokens, usable_tokens
-from ..transformers.spot_check import other_form, spot_check
+from ..transformers.named_document import mismatch, usable_tokens
+from ..transformers.prefix_hashes import shared_tokens
+from ..transformers.spot_check import why_not_batched
 
 log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 0.002
@@ -32,6 +33,7 @@ class StoredDocuments:
         self._engine, self._core, self._cache = engine, rank_of(engine), cache
         self._memory, self._scheduler = memory, scheduler
         self._held: list[Generate] = []
+        self._ready: list[Order] = []
         self._work: Work | None = None
         self._unusable: set[tuple[str, str]] = set()  # Each is a name and the stem of its files.
 
@@ -41,7 +43,7 @@ class StoredDocuments:
 
     def admit(self, orders: list[Order]) -> list[Order]:
         """Returns the orders that the scheduler is to take now."""
-        self._ready: list[Order] = []
+        self._ready = []
         for order in orders:
             if isinstance(order, Generate) and self._would_load(order):
                 self._held.append(order)
@@ -62,11 +64,10 @@ class StoredDocuments:
             for name, shared in order.documents:
                 if self._pays(order, shared):
                     yield from self._try_to_load(order, name)
-            done = [held for held in self._held if held is order or not self._would_load(held)]
-            self._held, self._ready = (
-                [held for held in self._held if all(held is not x for x in done)],
-                self._ready + done,
-            )
+            waited, self._held = self._held, []
+            for held in waited:
+                is_done = held is order or not self._would_load(held)
+                (self._ready if is_done else self._held).append(held)
 
     def _would_load(self, order: Generate) -> bool:
         return any(self._pays(order, shared) for _, shared in order.documents)
@@ -97,18 +98,19 @@ class StoredDocuments:
 
     def _load(self, order: Generate, stored: Stored, tokens: np.ndarray) -> Work:
         """Returns why the document is of no use, if it is not."""
-        core, scheduler, partition, begun = self._core, self._scheduler, self._cache.partition, list[Transfer]()
+        core, cache, partition, reserved = self._core, self._cache, self._cache.partition, self._scheduler.reservations
+        begun: list[Transfer] = []
 
         def begin() -> None:
             assert core.storage.documents
             steps = core.storage.documents.load(stored, partition.mesh if partition else None, len(tokens))
             begun.append(Transfer(steps, core.topology.gather))
 
-        while not self._memory.claim(begin, len(tokens), scheduler.kept(), at_any_cost=not scheduler.running):
-            if not (scheduler.running or self._memory.is_saving):
+        while not self._memory.claim(begin, len(tokens), reserved.kept(), at_any_cost=not reserved.running):
+            if not (reserved.running or self._memory.is_saving):
                 raise CacheFull("the cache is full of other clients' sequences")
-            releases = scheduler.releases
-            while scheduler.releases == releases:
+            releases = reserved.releases
+            while reserved.releases == releases:
                 yield
             if all(held is not order for held in self._held):
                 return None
@@ -117,12 +119,11 @@ class StoredDocuments:
             number = yield from self._until_done(begun[0])
         finally:
             self._memory.is_loading = False
-            scheduler.retry_waiting()
+            reserved.retry_waiting()
         seq = Sequence(core, self._engine._lock, core.catalog.handle(number), None)
-        cache = self._cache
         try:
             seq = partition.adopt(seq) if partition else seq
-            if not (problem := cache.ranks.first_problem(other_form(cache, seq) or spot_check(cache, seq, tokens))):
+            if not (problem := why_not_batched(cache, seq, tokens)):
                 self._memory.index.add(order.salt, tokens, seq)
                 if cache.ranks.rank == 0:
                     log.info("loaded %d tokens of the stored document %r", len(tokens), stored.name)

@@ -12,6 +12,10 @@ log = logging.getLogger(__name__)
 CHECKPOINT = "@checkpoint"
 
 
+def dated_name(stem: str) -> str:
+    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
 class CheckpointDirectories:
     """A job writes to `@checkpoint` only if that is empty or holds what this job has written or restored. Otherwise it
     writes to a sibling directory, and swaps the two once the new checkpoint is complete. Only rank 0 uses this."""
@@ -69,7 +73,7 @@ class CheckpointDirectories:
             earlier.remove_unfinished()
 
     def _new_path(self) -> Path:
-        return self.main.path.with_name(f"{CHECKPOINT}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+        return self.main.path.with_name(dated_name(CHECKPOINT))
 
     def close(self) -> None:
         self.main.unlock()

@@ -9,8 +9,6 @@ import json
 import logging
 import os
 import re
-import secrets
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +18,7 @@ import xxhash
 from .. import checks
 from ..errors import Error, InvalidRequest, NotFound, SnapshotError
 from . import manifest
-from .checkpoints import CHECKPOINT
+from .checkpoints import CHECKPOINT, dated_name
 from .directory import DRAFT, MANIFEST, Directory, write_durably
 
 log = logging.getLogger(__name__)
@@ -167,10 +165,7 @@ def begin_saving(directory: Directory, name: str, document: dict[str, Any], text
     stored = _in_folder(directory.path)
     is_same = stored and text_name and all(stored.document.get(key) == document[key] for key in ("text", "model"))
     if stored and not (is_read or is_same):
-        place, aside = (
-            directory.path,
-            f"{directory.path.name[:200]}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
-        )
+        place, aside = directory.path, dated_name(directory.path.name[:200])
         directory.rename(state_dir / aside)
         log.warning("an earlier document %r, which this job has not used, is now named %r", name, aside)
         directory.path = place

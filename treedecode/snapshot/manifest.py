@@ -129,9 +129,8 @@ def selected(entries: list[Entry], is_wanted: Callable[[Entry], bool]) -> list[E
     if len(places) == len(entries):
         return entries
     chosen = [alone(entries[index]) for index in places]
-    heirs: dict[
-        tuple[int, int], tuple[int, int]
-    ] = {}  # For each old layer, the chosen one that has most of its tokens.
+    # For each old layer, this has the chosen sequence that holds most of its tokens, and how many.
+    heirs: dict[tuple[int, int], tuple[int, int]] = {}
     for index, number in (pair for pair in loading_order(entries) if pair[0] in places):
         layer, own = chosen[places[index]].layers[number], entries[index].layers[number]
         link: tuple[int, int] | None = index, own.length

@@ -34,10 +34,8 @@ class Fingerprint:
             tensor = tensor.cpu()
         if not tensor.numel():
             return
-        device, (*leading, (first, columns)) = (
-            tensor.device,
-            zip(offsets or [0] * tensor.ndim, tensor.shape, strict=True),
-        )
+        device = tensor.device
+        *leading, (first, columns) = zip(offsets or [0] * tensor.ndim, tensor.shape, strict=True)
         axes = [_keys(axis + 1, start, count, device) for axis, (start, count) in enumerate(leading)]
         row_keys = functools.reduce(torch.kron, axes or [_keys(1, 0, 1, device)])
         element_bytes = min(tensor.element_size(), 4)

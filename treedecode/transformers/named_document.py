@@ -9,7 +9,6 @@ import logging
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from ..api.sequence import Sequence
 from ..api.store import Store
@@ -19,40 +18,13 @@ from ..snapshot.library import KEY, Stored, text_file_name
 from . import identity
 from .cache import ShardedCache
 from .padding import common_prefix
+from .prefix_hashes import hash_of, shared_tokens, token_fields
 from .spot_check import spot_check
 from .stored_document import StoredDocument
 
 log = logging.getLogger(__name__)
 FORMAT = 2
-# Metadata must be small, so it lists only the last token ids. For the earlier ones it stores hashes of prefixes,
-# under the key "marks". Those have nothing to do with a sequence's marks.
-LISTED_TOKENS, MAX_PREFIX_HASHES = 3072, 1024
 BOUNDARY_TOKENS = 16  # Earlier versions kept the blank lines at the end of a text.
-
-
-def _prefix_hashes(tokens: np.ndarray, lengths: list[int]) -> list[str]:
-    running, hashes = xxhash.xxh3_64(), []
-    for start, stop in zip([0, *lengths], lengths, strict=False):
-        running.update(tokens[start:stop].astype("<i4").tobytes())
-        hashes.append(running.hexdigest())
-    return hashes
-
-
-def _prefix_lengths(hashed: int) -> list[int]:
-    stride = max(-(-hashed // MAX_PREFIX_HASHES), 64)
-    return [min(stop, hashed) for stop in range(stride, hashed + stride, stride)]
-
-
-def shared_tokens(entry: dict[str, Any], tokens: np.ndarray) -> int:
-    """Counts the leading tokens that the document with this metadata is known to have."""
-    hashed = entry["tokens"] - len(entry["last"])
-    lengths = _prefix_lengths(hashed)
-    if lengths and _prefix_hashes(tokens, lengths[:1]) != entry["marks"][:1]:  # Most documents are ruled out here.
-        return 0
-    equal = [a == b for a, b in zip(_prefix_hashes(tokens, lengths), entry["marks"], strict=True)]
-    if all(equal):
-        return hashed + common_prefix(tokens[hashed:], np.array(entry["last"]))
-    return [0, *lengths][equal.index(False)]
 
 
 def usable_tokens(cache: ShardedCache, document: Sequence | Stored, shared: int, prompt_tokens: int) -> int:
@@ -95,31 +67,28 @@ class NamedDocument:
         self.created = datetime.datetime.fromisoformat(created)
 
     def set_text(self, text: Text) -> None:
-        (mark,) = _prefix_hashes(text.tokens, [len(text.tokens)])  # Another template makes other tokens of one text.
-        self._text, self._text_entry = (
-            text,
-            {"file": text_file_name(text.file), "tokens": len(text.tokens), "mark": mark},
-        )
+        mark = hash_of(text.tokens)  # Another template makes other tokens of one text.
+        self._text = text
+        self._text_entry = {"file": text_file_name(text.file), "tokens": len(text.tokens), "mark": mark}
 
     def _look_up(self) -> tuple[dict[str, Any], Sequence | Stored | None]:
         """Returns the metadata and the document, which is in the store or else on the disk."""
         try:
             seq = Store.open(self._cache.store, self._name)  # An engine's own `open` would load all of it.
         except NotFound:
-            if not (stored := self.stored and self.stored.find()):
-                return {}, None
-            problem = mismatch(self._cache, stored.document, stored.entry.geometry.dtype)
-            if (
-                problem
-                and not (self._has_text or "text" in stored.document)
-                and self.stored
-                and self.stored.pass_over()
-            ):
-                return {}, None
-            self._refuse(problem)
-            return stored.document, stored
+            return self._look_up_on_disk()
         self._refuse(mismatch(self._cache, seq.metadata.get(KEY), seq.dtype))
         return seq.metadata[KEY], seq
+
+    def _look_up_on_disk(self) -> tuple[dict[str, Any], Stored | None]:
+        if not self.stored or not (stored := self.stored.find()):
+            return {}, None
+        problem = mismatch(self._cache, stored.document, stored.entry.geometry.dtype)
+        has_text = self._has_text or "text" in stored.document
+        if problem and not has_text and self.stored.pass_over():
+            return {}, None
+        self._refuse(problem)
+        return stored.document, stored
 
     def _refuse(self, problem: str | None) -> None:
         if problem := self._cache.ranks.first_problem(problem):
@@ -178,12 +147,10 @@ class NamedDocument:
         is_wanted = self._may_write
         if text := self._text:
             common = common_prefix(tokens, text.tokens)
-            is_known = (
-                text.is_stored and self._entry.get("text") == self._text_entry and self._entry["tokens"] >= common
-            )
-            leaves_text = common < min(
-                len(tokens), len(text.tokens) - BOUNDARY_TOKENS
-            )  # It has its own system message.
+            is_same_text = text.is_stored and self._entry.get("text") == self._text_entry
+            is_known = is_same_text and self._entry["tokens"] >= common
+            # A prompt with a system message of its own parts from the text early.
+            leaves_text = common < min(len(tokens), len(text.tokens) - BOUNDARY_TOKENS)
             is_wanted &= not (is_known or leaves_text)
             tokens, is_last = tokens[:common], is_last or common == len(text.tokens)
         tokens = tokens[: self._cache.resuming.nearest(seq, len(tokens)) if is_wanted else 0]
@@ -192,14 +159,11 @@ class NamedDocument:
             return
         if text:
             self._warn_of_replacing(text)
-        hashed = max(len(tokens) - LISTED_TOKENS, 0)
         self._entry = {
             "format": FORMAT,
             "model": self._cache.model_identity,
             "created": self.created.isoformat(),
-            "tokens": len(tokens),
-            "marks": _prefix_hashes(tokens, _prefix_lengths(hashed)),
-            "last": tokens[hashed:].tolist(),
+            **token_fields(tokens),
         } | ({"text": self._text_entry} if self._text else {})
         self._text = self._text and self._text._replace(is_stored=True)
         seq.fork(len(tokens), name=self._name, metadata={KEY: self._entry}, replace=True)

@@ -15,11 +15,11 @@ from .forward import last_logits
 TOKENS = 16
 
 
-def other_form(cache: ShardedCache, fork: Sequence) -> str | None:
-    """A batch needs sequences of one geometry."""
-    if fork._geometry == cache.sequences[0]._geometry:
-        return None
-    return "has whole windows or expanded keys, as an earlier release stored them"
+def why_not_batched(cache: ShardedCache, fork: Sequence, tokens: np.ndarray) -> str | None:
+    """A stored sequence can join a batch if it has the cache's geometry and passes the check. This is collective."""
+    if fork._geometry != cache.sequences[0]._geometry:
+        return cache.ranks.first_problem("has whole windows or expanded keys, as an earlier release stored them")
+    return cache.ranks.first_problem(spot_check(cache, fork, tokens))
 
 
 def spot_check(cache: ShardedCache, fork: Sequence, tokens: np.ndarray) -> str | None:

@@ -12,7 +12,7 @@ from ...kernels.abi import PAGE_TOKENS
 from ...questions.fields import InvalidField
 from ...questions.question import Source
 from ...snapshot import library
-from ...transformers.named_document import shared_tokens
+from ...transformers.prefix_hashes import shared_tokens
 
 LIST_EVERY_SECONDS = 1
 MOST_CANDIDATES = 4

@@ -60,3 +60,7 @@ class Generation:
     def reusable(self) -> np.ndarray:
         """Scoring needs the logits of each token, which the cache does not keep."""
         return self.tokens()[: self.scored if self.is_scoring else -1]
+
+
+def priority_of(generation: Generation) -> tuple[int, int]:
+    return generation.priority

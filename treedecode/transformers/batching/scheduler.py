@@ -2,23 +2,19 @@
 
 import bisect
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...api.geometry import MAX_TOKENS
-from ...api.sequence import Sequence
 from ...errors import CacheFull
-from ...kernels.abi import PAGE_TOKENS
 from ..padding import common_prefix
 from .copies import upload
-from .generation import Generation
+from .generation import Generation, priority_of
 from .memory import Memory
 from .messages import Cancel, Event, Failed, Generate, Logprobs, Order, Prefilled, Scored, Started, Token
-from .prefixes import Node
+from .reservations import Reservations
 from .runner import Runner
 
 NOT_FINITE, NO_TOKEN_ALLOWED = -1, -2  # These stand in place of a chosen token.
@@ -27,12 +23,7 @@ FAILURES = {
     NO_TOKEN_ALLOWED: "the request's format, logit_bias or min_tokens allows no token, or the format is too complex",
 }
 WORTH_WAITING_TOKENS = 32  # A request waits for another's prefill if that spares it so many tokens.
-HEADROOM_TOKENS = 1024
 MOST_CHUNKS = 4  # A step prefills at most so many prompts, since even a short one costs a call of the model.
-
-
-def _priority(generation: Generation) -> tuple[int, int]:
-    return generation.priority
 
 
 class Scheduler:
@@ -40,13 +31,17 @@ class Scheduler:
 
     def __init__(self, runner: Runner, memory: Memory, most_running: int) -> None:
         self._runner, self._memory, self._most_running = runner, memory, most_running
-        self.running: list[Generation] = []  # Both lists are in the order of arrival.
-        self.waiting: list[Generation] = []
+        self.reservations = Reservations(runner, memory)
+        self.waiting: list[Generation] = []  # These are in the order of arrival.
         self.decoding: list[Generation] = []  # The last step has left logits for these.
         self._ahead: list[Generation] = []  # The next step is already queued for these.
         self.events: list[Event] = []
-        self.pauses = self.releases = 0
+        self.pauses = 0
         self._arrivals, self._turns = itertools.count(), itertools.count()
+
+    @property
+    def running(self) -> list[Generation]:
+        return self.reservations.running
 
     def accept(self, tokens: list[int], logprobs: list[Logprobs | None] | None = None) -> None:
         """Takes the tokens that were chosen from the last step's logits."""
@@ -63,7 +58,7 @@ class Scheduler:
             reason: Any = "stop" if token in order.stop_ids else "length" if is_last else None
             self.events.append(Token(order.id, generation.choice, token, reason, scores))
             if reason:
-                self._release(generation)
+                self.reservations.release(generation)
 
     def take(self, orders: list[Order]) -> None:
         for order in orders:
@@ -76,13 +71,9 @@ class Scheduler:
     def free(self) -> None:
         """Drops every answer and every prefix."""
         for generation in list(self.running):
-            self._release(generation, keep=False)
+            self.reservations.release(generation, keep=False)
         while self._memory.index.evict(MAX_TOKENS):
             pass
-
-    def retry_waiting(self) -> None:
-        """Call this when room may have been freed elsewhere."""
-        self.releases += 1
 
     def _cancel(self, cancel: Cancel) -> None:
         def is_meant(generation: Generation) -> bool:
@@ -90,51 +81,13 @@ class Scheduler:
 
         self.waiting = [generation for generation in self.waiting if not is_meant(generation)]
         for generation in list(filter(is_meant, self.running)):
-            self._release(generation)
+            self.reservations.release(generation)
 
     def _fail(self, generation: Generation, message: str, is_invalid: bool = False, keep: bool = True) -> None:
         self.events.append(Failed(generation.order.id, message, is_invalid))
         if generation.seq:
-            self._release(generation, keep)
+            self.reservations.release(generation, keep)
         self._cancel(Cancel(generation.order.id))
-
-    def _release(self, generation: Generation, keep: bool = True) -> None:
-        assert generation.seq
-        if keep:
-            if self._runner.resuming.states.has(generation.seq):  # The answer's next turn, or its rest, begins here.
-                self._mark(generation, is_stop=True)
-            self.publish(generation)
-        self._runner.resuming.states.forget(generation.seq)
-        generation.seq.free()
-        generation.seq, generation.node, generation.cached = None, None, 0
-        self.running.remove(generation)
-        self.releases += 1
-
-    def _mark(self, generation: Generation, is_stop: bool) -> None:
-        """A mark only saves time, so nothing waits for its room."""
-        seq, resuming = generation.seq, self._runner.resuming
-        assert seq
-        if resuming.is_due(seq, is_stop):
-            self._memory.claim(lambda: resuming.mark(seq), 1, self.kept(), at_any_cost=False)
-
-    def publish(self, generation: Generation) -> None:
-        """Lets other requests reuse what a running answer has cached."""
-        assert generation.seq
-        tokens = generation.tokens()[: generation.cached]
-        generation.node = self._memory.index.add(generation.order.salt, tokens, generation.seq)
-
-    def prepare_for_checkpoint(self) -> None:
-        """Nothing can be evicted while it is written, so the running answers first get some room to grow."""
-        for generation in self.running:
-            self.publish(generation)
-        for generation in self.running:
-            assert generation.seq
-            wanted = min(len(generation.prompt) + generation.order.max_tokens - generation.cached, HEADROOM_TOKENS)
-            reserve = functools.partial(generation.seq.reserve, wanted)
-            self._memory.claim(reserve, wanted, self.kept(), at_any_cost=False)
-
-    def kept(self) -> list[Node]:
-        return [generation.node for generation in self.running if generation.node]
 
     def _admit(self) -> None:
         """Later requests may pass one that lacks room, but only so many that it cannot starve."""
@@ -144,7 +97,7 @@ class Scheduler:
                 break
             if generation not in self.waiting:  # Another choice of its request has failed.
                 continue
-            if generation.lacked_room_at == self.releases:
+            if generation.lacked_room_at == self.reservations.releases:
                 lacking.append(generation)
             elif self._waits_for_a_prefill(generation):
                 continue
@@ -152,7 +105,7 @@ class Scheduler:
                 for other in lacking:
                     other.overtaken += 1
             elif self.running or self._memory.will_have_room:
-                generation.lacked_room_at = self.releases
+                generation.lacked_room_at = self.reservations.releases
                 lacking.append(generation)
             else:
                 self._fail_for_room(generation)
@@ -176,51 +129,27 @@ class Scheduler:
         return False
 
     def _start(self, generation: Generation) -> bool:
-        """Reserves the whole prompt, so that half-prefilled requests never hold the pages that each other needs."""
-        order, node = generation.order, self._memory.index.take(generation.order.salt, generation.reusable())
-        runner, source, total = self._runner, node and node.longest(), generation.length - 1
-        if source and source.seq and not runner.cache.traits.crosses_switch(source.held, total):
-            seq, cached = source.seq.fork(), source.held
-        else:
-            seq, cached = runner.cache.new_sequence(), 0
-        kept = self.kept() + ([node] if node else [])
-        if not self._reserve(generation, seq, cached, min(total - cached + 1, runner.chunk_tokens), kept):
-            seq.free()
+        if not self.reservations.start(generation):
             return False
-        generation.seq, generation.cached, generation.node = seq, cached, node
-        generation.stops = runner.resuming.stops(cached, node.length if node else 0, total)
-        self._mark(generation, cached in generation.stops)
         self.waiting.remove(generation)
-        bisect.insort(self.running, generation, key=_priority)
         if generation.reused is None and not generation.is_announced:
-            generation.reused = cached
-            self.events.append(Started(order.id))
+            generation.reused = generation.cached
+            self.events.append(Started(generation.order.id))
         self._announce(generation)
         return True
 
-    def _reserve(self, generation: Generation, seq: Sequence, cached: int, at_once: int, kept: list[Node]) -> bool:
-        """A lone answer gets its room even at the cost of every prefix, and then of its own marks."""
-        missing = min(generation.length + PAGE_TOKENS, len(generation.prompt) + generation.order.max_tokens) - cached
-        reserve, is_alone = functools.partial(seq.reserve, missing, at_once=at_once), self.running in ([], [generation])
-        return self._claim(reserve, missing, kept, seq if is_alone else None)
-
-    def _claim(self, take: Callable[[], object], tokens: int, kept: list[Node], lone: Sequence | None) -> bool:
-        while not self._memory.claim(take, tokens, kept, at_any_cost=lone is not None):
-            if not lone or self._memory.will_have_room or not self._runner.resuming.unmark_all(lone):
-                return False
-        return True
-
     def _announce(self, generation: Generation) -> None:
+        """Reports a prompt that is prefilled, and queues its other choices."""
         if generation.unprefilled or generation.is_announced:
             return
         order, generation.is_announced = generation.order, True
         self.events.append(Prefilled(order.id, generation.reused or 0))
         if not order.max_tokens:
-            self._release(generation)
+            self.reservations.release(generation)
             return
         for choice in range(1, order.choices):
             sibling = Generation(order, (generation.priority[0], choice), generation.prompt, is_announced=True)
-            bisect.insort(self.waiting, sibling, key=_priority)
+            bisect.insort(self.waiting, sibling, key=priority_of)
 
     def prefill(self, budget: float) -> float:
         """Spends about `budget`, in the units of `Runner.work`, and returns how much it has spent.
@@ -246,19 +175,18 @@ class Scheduler:
                 if fresh := scores[generation.scored - start :]:
                     self.events.append(Scored(generation.order.id, fresh))
                 generation.scored = max(generation.scored, generation.cached)
-            self._mark(generation, generation.cached in generation.stops)
-            self.publish(generation)
+            self.reservations.mark(generation, generation.cached in generation.stops)
+            self.reservations.publish(generation)
             self._announce(generation)
         return spent
 
     def _move_windows(self, generation: Generation, count: int) -> bool:
-        """Windowed layers get their room for one chunk at a time. Where that runs out, the latest answers pause."""
-        while (seq := generation.seq) and seq.retain:
-            if self._reserve(generation, seq, generation.cached, count, self.kept()):
+        """Returns whether the windowed layers have room for the next chunk."""
+        while generation.seq and generation.seq.retain:
+            if self.reservations.reserve_chunk(generation, count):
                 break
-            if self._memory.is_saving or (len(self.running) == 1 and self._memory.is_loading):
+            if not self._give_way():
                 return False
-            self._fail_for_room(generation) if len(self.running) == 1 else self._pause(self.running[-1])
         return generation.seq is not None
 
     def decode(self) -> Any:
@@ -274,14 +202,11 @@ class Scheduler:
         return logits if self.decoding else None
 
     def _decode_now(self) -> list[Generation]:
-        """Where room runs out, the latest answers pause."""
         while batch := [generation for generation in self.running if not generation.unprefilled]:
-            is_alone = len(self.running) == 1
-            if self._claim(lambda: self._runner.decode(batch), 1, self.kept(), batch[0].seq if is_alone else None):
+            if self.reservations.claim_step(lambda: self._runner.decode(batch)):
                 return batch
-            if self._memory.is_saving or (is_alone and self._memory.is_loading):
+            if not self._give_way():
                 return self._decode_those_with_room(batch)
-            self._fail_for_room(batch[0]) if is_alone else self._pause(self.running[-1])
         return []
 
     def _decode_those_with_room(self, batch: list[Generation]) -> list[Generation]:
@@ -308,9 +233,20 @@ class Scheduler:
                 self._runner.decode_ahead(self.decoding, chosen)
                 self._ahead = self.decoding
 
+    def _give_way(self) -> bool:
+        """Pauses the latest answer, or fails a lone one. Returns False if it is better to wait for a save or a load."""
+        is_alone = len(self.running) == 1
+        if self._memory.is_saving or (is_alone and self._memory.is_loading):
+            return False
+        if is_alone:
+            self._fail_for_room(self.running[0])
+        else:
+            self._pause(self.running[-1])
+        return True
+
     def _pause(self, generation: Generation) -> None:
         """Its tokens stay in the index, so it resumes from whatever of them has not been evicted."""
-        self._release(generation)
-        generation.lacked_room_at = self.releases
-        bisect.insort(self.waiting, generation, key=_priority)
+        self.reservations.release(generation)
+        generation.lacked_room_at = self.reservations.releases
+        bisect.insort(self.waiting, generation, key=priority_of)
         self.pauses += 1
