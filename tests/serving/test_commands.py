@@ -23,8 +23,8 @@ from support import CHILD_SECONDS, ROOT, command_line, eventually, run, started
 from typer.testing import CliRunner
 
 import treedecode
-from treedecode.cli.handover import STOP_SIGNALS
 from treedecode.cli.main import app
+from treedecode.cli.supervision import STOP_SIGNALS
 from treedecode.service.protocol.endpoint import Endpoint
 from treedecode.transformers.chat import encode_chat
 

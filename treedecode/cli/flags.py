@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
+from .. import checks
+from ..comm.shares import LAYOUTS
 from ..settings import DEFAULT_ENDPOINT_HELP, ServiceSettings
 
 
@@ -43,6 +45,10 @@ def taking_service_flags(command: Callable[..., None]) -> Callable[..., None]:
     *own, _ = signature(command).parameters.values()
     vars(command)["__signature__"] = Signature([*own, *map(_parameter, fields(ServiceSettings))])
     return command
+
+
+def layout_of(weights: str | None) -> str:
+    return "auto" if weights is None else checks.choice("--weights", weights, ("auto", *LAYOUTS))
 
 
 Ranks = Annotated[int, Option(min=1, help="MPI ranks to start on this machine.")]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from .. import checks
+from ..cache.footprint import CHUNK_TOKENS
 from ..comm.world import launched_ranks
 from ..errors import InvalidRequest
 from ..questions.question import MAX_NEW_TOKENS, Question
@@ -67,7 +68,7 @@ def generate(
     cache_dtype: flags.CacheDtype = None,
     name: Annotated[str | None, Option(help="Store the document, or use the stored one, in --state-dir.")] = None,
     verify: Annotated[bool, Option("--verify", help="Compare with the stock model and with float64.")] = False,
-    chunk_tokens: flags.ChunkTokens = 4096,
+    chunk_tokens: flags.ChunkTokens = CHUNK_TOKENS,
     endpoint: flags.ModelEndpoint = None,
     ranks: flags.ModelRanks = None,
     device: flags.Device = "auto",
@@ -105,17 +106,7 @@ def generate(
                 "start a model server, or pass --ranks"
             )
         stored = _stored_settings(state_dir, name, needs_text=not paths, must_write=not questions)
-        if (source := model or stored.get("model")) is None:
-            raise InvalidRequest("--model is needed, unless the document is stored or a model server answers")
-        document = document if paths else {key: stored[key] for key in document}
-        document |= {"name": name, "cache_dtype": cache_dtype or stored.get("cache_dtype")}
-        job = {
-            "source": source,
-            "revision": revision or (stored.get("revision") if source == stored.get("model") else None),
-            "rope_scaling": stored.get("rope_scaling") if rope_scaling is None else parse_rope_scaling(rope_scaling),
-            "is_stored": not paths,
-            "document": document | {"chunk_tokens": chunk_tokens, "max_model_len": max_model_len},
-        }
+        job = _text_job(invocation.params, document if paths else None, stored)
         if is_batch:
             kind, job = "batch", job | {"questions": list(map(vars, questions)), "output": output or (prompts and "-")}
         elif questions:
@@ -124,6 +115,22 @@ def generate(
             kind = "store"
         request = model_run.Request(kind, job, engine, stored.get("dtype", dtype) if dtype == "auto" else dtype, layout)
         return model_run.run_with_service(request, endpoint) if uses_service else model_run.run_on(ranks, request)
+
+
+def _text_job(given: dict[str, Any], document: dict[str, Any] | None, stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords of a `TextJob`. What the flags leave open is taken from the stored document."""
+    if (source := given["model"] or stored.get("model")) is None:
+        raise InvalidRequest("--model is needed, unless the document is stored or a model server answers")
+    keywords = document or {key: stored[key] for key in ("text", "system", "raw")}
+    keywords |= {key: given[key] for key in ("name", "chunk_tokens", "max_model_len")}
+    scaling = given["rope_scaling"]
+    return {
+        "source": source,
+        "revision": given["revision"] or (stored.get("revision") if source == stored.get("model") else None),
+        "rope_scaling": stored.get("rope_scaling") if scaling is None else parse_rope_scaling(scaling),
+        "is_stored": document is None,
+        "document": keywords | {"cache_dtype": given["cache_dtype"] or stored.get("cache_dtype")},
+    }
 
 
 def _check_inputs(given: dict[str, Any], has_context: bool) -> None:

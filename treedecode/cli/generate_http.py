@@ -12,9 +12,9 @@ from typer import Exit
 from ..errors import InvalidRequest
 from ..questions.question import MAX_NEW_TOKENS, Answer, Question, with_document
 from .batch_output import BatchOutput
-from .handover import INTERRUPTED, STOP_SIGNALS
 from .output import err
 from .replies import Reply, print_reply, summary
+from .supervision import INTERRUPTED, STOP_SIGNALS
 
 if TYPE_CHECKING:
     from .model_client import ModelClient

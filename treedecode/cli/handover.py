@@ -8,14 +8,11 @@ import contextlib
 import fcntl
 import json
 import os
-import select
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -26,35 +23,22 @@ from ..comm.world import world
 from ..errors import Unavailable
 from ..service import launcher
 from .output import err, reporting_errors
+from .supervision import ABORTED, INTERRUPTED, copy_output, own_mpirun, queue_signals
 
-INTERRUPTED = 75  # This is EX_TEMPFAIL, which tells a script that the same command will resume.
-ABORTED = 128 + signal.SIGINT
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 WORK, READY, STATUS = "work.json", "ready", "status"
-POLL_SECONDS = 0.05
 
 
 def hand_over(ranks: int, module: str, work: Any, saves: bool) -> int:
     """Runs a module that calls `take_over`, and returns the exit status. With `saves`, stopping takes a checkpoint."""
-    signals: list[int] = []
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, _: signals.append(number))
-    environment = launcher.SHARED_CORES_ENV | launcher.environment()
-    if err.is_terminal:  # The ranks see only mpirun's pipes, and would not update their progress in place.
-        environment["FORCE_COLOR"] = "1"
+    signals = queue_signals()
+    # The ranks see only mpirun's pipes, and would not update their progress in place.
+    variables = {"FORCE_COLOR": "1"} if err.is_terminal else {}
     with tempfile.TemporaryDirectory(prefix="treedecode-") as name, open(Path(name, WORK), "w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # The lock ends with this process, however that ends.
         json.dump(work, file)
         file.flush()
-        # It gets a session of its own, because mpirun would kill the ranks on Ctrl-C.
-        command = launcher.mpirun(ranks, "-m", module, name)
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=environment, start_new_session=True
-        )
-        try:
+        with own_mpirun(launcher.mpirun(ranks, "-m", module, name), variables) as process:
             return _supervise(process, Path(name), signals, saves)
-        finally:
-            launcher.end(process)
 
 
 def _supervise(process: subprocess.Popen[bytes], folder: Path, signals: list[int], saves: bool) -> int:
@@ -78,20 +62,6 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, signals: list[int
     if process.returncode == 1:  # A rank has said why.
         return 1
     raise Unavailable(f"the ranks ended early, and mpirun with status {process.returncode}")
-
-
-def copy_output(process: subprocess.Popen[bytes]) -> bool:
-    """Waits briefly for output, and returns whether there may be more."""
-    assert process.stdout
-    was_running = process.poll() is None
-    if not select.select([process.stdout], [], [], POLL_SECONDS)[0]:
-        return was_running
-    if data := os.read(process.stdout.fileno(), 1 << 16):
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-    else:
-        time.sleep(POLL_SECONDS)
-    return bool(data)
 
 
 def take_over(folder: Path, run: Callable[[Any, Callable[[], None]], None]) -> None:

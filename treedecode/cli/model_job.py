@@ -14,9 +14,9 @@ from ..errors import Error, SnapshotError
 from ..transformers import Document, load
 from ..transformers.loading import load_config, load_model, load_tokenizer
 from ..transformers.ranks import Ranks
-from .handover import INTERRUPTED, STOP_SIGNALS
 from .output import err
 from .progress import PrefillProgress
+from .supervision import INTERRUPTED, STOP_SIGNALS
 
 
 class Interrupted(Exception):

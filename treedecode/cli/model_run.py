@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 from typer import Exit
 
 from .. import checks
-from ..comm.shares import LAYOUTS
 from ..comm.world import world
 from ..engine.engine import Engine
 from ..errors import Unavailable
 from ..service.client import connect
 from ..service.launcher import SHARED_CORES_ENV
 from ..settings import CACHE_DTYPES, MODEL_DTYPES
+from .flags import layout_of
 from .handover import hand_over, take_over
 from .output import escape_what_cannot_be_encoded
 from .ranks import ending_all_ranks, failing_on_every_rank
@@ -49,7 +49,7 @@ def check_installed(*packages: str, extra: str = "transformers") -> None:
 def checked_layout(dtype: str, cache_dtype: str | None, weights: str | None) -> str:
     checks.choice("--dtype", dtype, ("auto", *MODEL_DTYPES))
     checks.choice("--cache-dtype", cache_dtype or "float32", CACHE_DTYPES)
-    return "auto" if weights is None else checks.choice("--weights", weights, ("auto", *LAYOUTS))
+    return layout_of(weights)
 
 
 def run_with_service(request: Request, endpoint: str | None) -> None:

@@ -32,7 +32,7 @@ def plan(
     length = parse_tokens("--tokens", tokens, MAX_TOKENS)
     if cache_dtype is not None:
         checks.choice("--cache-dtype", cache_dtype, CACHE_DTYPES)
-    layout = "auto" if weights is None else checks.choice("--weights", weights, ("auto", *LAYOUTS))
+    layout = flags.layout_of(weights)
     sizes, machine = shape.load(model), this_machine.measure() if cluster is None else profile.load(cluster)
     cache_dtype = cache_dtype or ("bfloat16" if machine.dtype == "auto" else machine.dtype)
     chosen, needed = prediction.choose(sizes, machine, length, cache_dtype, ranks, layout)

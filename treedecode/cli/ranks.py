@@ -67,12 +67,16 @@ def failing_on_every_rank() -> Iterator[None]:
         raise InvalidRequest(problem)
 
 
+def refuse_under_mpirun() -> None:
+    if launched_ranks() > 1:
+        raise InvalidRequest("--ranks starts its own mpirun: use one or the other")
+
+
 @contextlib.contextmanager
 def on_ranks(ranks: int | None) -> Iterator[Any]:
     """Yields the world communicator. With `ranks`, it instead runs this command again under mpirun, and exits."""
     if ranks and LAUNCHED not in os.environ:
-        if launched_ranks() > 1:
-            raise InvalidRequest("--ranks starts its own mpirun: use one or the other")
+        refuse_under_mpirun()
         command = launcher.mpirun(ranks, "-m", "treedecode", *sys.argv[1:])
         raise typer.Exit(subprocess.call(command, env=launcher.environment() | {LAUNCHED: "1"}))
     comm = world()

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..comm.world import launched_ranks
+from ..cache.footprint import CHUNK_TOKENS
 from ..errors import InvalidRequest
 from ..questions.text_files import files_of
 from ..settings import Settings, parse_rope_scaling
 from . import flags, model_run
 from .inputs import context_paths, read_document, read_on_rank_0
 from .output import check_writable
-from .ranks import ending_all_ranks
+from .ranks import ending_all_ranks, refuse_under_mpirun
 
 PLOT_FORMATS = (".png", ".pdf", ".svg")
 
@@ -32,7 +32,7 @@ def score(
     dtype: flags.ModelDtype = "auto",
     weights: flags.Weights = None,
     cache_dtype: flags.CacheDtype = None,
-    chunk_tokens: flags.ChunkTokens = 4096,
+    chunk_tokens: flags.ChunkTokens = CHUNK_TOKENS,
     ranks: flags.ModelRanks = None,
     device: flags.Device = "auto",
     cache_size: flags.CacheSize = None,
@@ -42,8 +42,8 @@ def score(
         layout, paths = model_run.checked_layout(dtype, cache_dtype, weights), context_paths(context, more)
         engine: dict[str, Any] = {"device": device, "cache_size": cache_size}
         Settings.parse(engine)
-        if ranks and launched_ranks() > 1:
-            raise InvalidRequest("--ranks starts its own mpirun: use one or the other")
+        if ranks:
+            refuse_under_mpirun()
         if plot:
             if plot.suffix.lower() not in PLOT_FORMATS:
                 raise InvalidRequest(f"the name for --plot must end in one of {', '.join(PLOT_FORMATS)}")
@@ -51,12 +51,10 @@ def score(
         files = [Path(name) for name in (output, plot) if name not in (None, "-")]
         read_on_rank_0(lambda: _check_outputs(files, files_of(paths)))
         document = {"cache_dtype": cache_dtype, "chunk_tokens": chunk_tokens, "max_model_len": max_model_len}
-        job = {"source": model, "revision": revision, "document": document, "text": read_document(paths, encoding)}
-        job["rope_scaling"] = parse_rope_scaling(rope_scaling)
-        request = model_run.Request(
-            "score", job | {"output": output, "plot": plot and str(plot)}, engine, dtype, layout
-        )
-        model_run.run_on(ranks, request)
+        job: dict[str, Any] = {"source": model, "revision": revision, "text": read_document(paths, encoding)}
+        job |= {"document": document, "rope_scaling": parse_rope_scaling(rope_scaling)}
+        job |= {"output": output, "plot": plot and str(plot)}
+        model_run.run_on(ranks, model_run.Request("score", job, engine, dtype, layout))
 
 
 def _check_outputs(files: list[Path], inputs: list[Path]) -> None:

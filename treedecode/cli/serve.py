@@ -12,14 +12,13 @@ from typer import Exit, Option
 
 from ..comm.world import launched_ranks
 from ..errors import Error, InvalidRequest
-from ..service import launcher
 from ..service.client.discovery import open_channel, remove_stale_endpoint
 from ..service.spawn import checked_flags, flag_arguments, owner_flag, service_command
 from ..settings import ServiceSettings
 from . import flags
 from .control import TIMEOUT_SECONDS
-from .handover import ABORTED, STOP_SIGNALS, copy_output
 from .output import err
+from .supervision import ABORTED, copy_output, own_mpirun, queue_signals
 
 
 @flags.taking_service_flags
@@ -31,21 +30,10 @@ def serve(
         raise InvalidRequest("`treedecode serve` starts its own mpirun: under yours, run `python -m treedecode.serve`")
     endpoint_file, passed = ServiceSettings.parse(given).endpoint_file, checked_flags(given)
     remove_stale_endpoint(endpoint_file)
-    environment = launcher.SHARED_CORES_ENV | launcher.environment()
-    if key := passed.pop("api_key", None):  # Any user can read the ranks' command lines.
-        environment["TREEDECODE_API_KEY"] = key
-    signals: list[int] = []
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, _: signals.append(number))
-    # It gets a session of its own, because mpirun would kill the ranks on Ctrl-C.
-    command = service_command(ranks) + flag_arguments(passed)
-    process = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=environment, start_new_session=True
-    )
-    try:
+    key, signals = passed.pop("api_key", None), queue_signals()
+    variables = {"TREEDECODE_API_KEY": key} if key else {}  # Any user can read the ranks' command lines.
+    with own_mpirun(service_command(ranks) + flag_arguments(passed), variables) as process:
         raise Exit(_supervise(process, endpoint_file, signals))
-    finally:
-        launcher.end(process)
 
 
 def _supervise(process: subprocess.Popen[bytes], endpoint_file: Path, signals: list[int]) -> int:
