@@ -90,6 +90,15 @@ bench)
   done
   status=0
   ;;
-*) fail "the first argument must be serve, generate, score, doctor, python or bench, not '$command'" ;;
+measure)
+  ! given --launcher >/dev/null || fail "measure starts the ranks itself: set TREEDECODE_MPIRUN_FLAGS in place of --launcher"
+  trap '' USR1
+  default --out "$state"
+  # shellcheck disable=SC2086
+  launcher=$(python -c 'import shlex, sys; print(shlex.join(sys.argv[1:]))' \
+    mpiexec ${TREEDECODE_MPIRUN_FLAGS:-} -n "$ranks" "$venv/bin/python" "$checkout/launch/rank.py")
+  treedecode bench cluster --launcher "$launcher" "${flags[@]}" && status=0 || status=$?
+  ;;
+*) fail "the first argument must be serve, generate, score, doctor, python, bench or measure, not '$command'" ;;
 esac
 exit "$status"

@@ -4,14 +4,18 @@
 # TREEDECODE_CUDA to cuda12 or cuda13 if the jobs will have GPUs.
 set -euo pipefail
 [[ ${1:-} != bridges2 ]] || source "$(dirname "$0")/bridges2.sh"
-[[ ${1:-} != bridges2 && ${1:-} != slurm ]] || shift
+extras=(server)
+if [[ ${1:-} == bridges2 || ${1:-} == slurm ]]; then
+  extras+=(bench) # measure.sbatch draws figures.
+  shift
+fi
 source "$(dirname "$0")/environment.sh"
 
 if [[ -n ${TREEDECODE_TORCH_INDEX:-} ]]; then
   activate
   pip_install --index-url "$TREEDECODE_TORCH_INDEX" torch
 fi
-prepare server
+prepare "${extras[@]}"
 for model; do
   hf download "$model" --exclude 'original/*' --exclude 'onnx/*'
 done

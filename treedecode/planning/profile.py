@@ -1,6 +1,7 @@
 """A machine's size and speed, read from a TOML file. cluster/README.md explains the fields."""
 
 import dataclasses
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,13 @@ def load(name: str) -> Profile:
         ) from error
     except ValueError as error:
         raise InvalidRequest(f"in the profile {name!r}: {error}") from error
+
+
+def save(machine: Profile, path: Path) -> None:
+    """Writes a file for `load`. JSON writes strings, numbers and booleans as TOML does."""
+    given = (field.name for field in dataclasses.fields(Profile) if getattr(machine, field.name) != field.default)
+    lines = (f"{key} = {json.dumps(getattr(machine, key), ensure_ascii=False)}\n" for key in given)
+    path.write_text("".join(lines), encoding="utf-8")
 
 
 def _checked(field: str, kind: Any, value: Any) -> Any:

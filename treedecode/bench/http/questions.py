@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import openai
 
+from ...service import launcher
 from ...transformers.loading import load_tokenizer
 from ..harness import OURS, Row
-from .servers import our_command, running
+from .servers import our_flags, running
 
 WORDS = "the river ran past an old mill where nobody had worked since winter and birds now nested under its roof"
 ANSWER_TOKENS = 32
@@ -60,7 +61,9 @@ class Questions:
         return f"--device={self.device}", f"--dtype={self.dtype}"
 
     def _ours(self, port: int, folder: Path) -> list[str]:
-        return our_command(["-m", "treedecode.serve"], port, folder, f"--model={self.model}", *self._flags)
+        return launcher.mpirun(
+            1, "-m", "treedecode.serve", *our_flags(port, folder), f"--model={self.model}", *self._flags
+        )
 
     def _peer(self, port: int, _: Path) -> list[str]:
         program = sys.executable, "-m", "transformers.cli.transformers", "serve"

@@ -52,6 +52,5 @@ def _wait_until_healthy(client: openai.OpenAI, process: subprocess.Popen[bytes])
             return
 
 
-def our_command(program: list[str], port: int, folder: Path, *flags: str) -> list[str]:
-    own = f"--http-port={port}", f"--endpoint-file={folder / 'endpoint.json'}", f"--owner-pid={os.getpid()}"
-    return launcher.mpirun(1, *program, *own, *flags)
+def our_flags(port: int, folder: Path) -> list[str]:
+    return [f"--http-port={port}", f"--endpoint-file={folder / 'endpoint.json'}", f"--owner-pid={os.getpid()}"]

@@ -15,15 +15,17 @@ import torch
 
 from ... import Error
 from ...comm.world import load_mpi
+from ...service import launcher
 from ..harness import OURS, Row
 from ..serving import shapes
 from ..serving.model import ModelBenchmark
 from ..serving.model_peers import Peers, release_memory
-from .servers import our_command, running
+from .servers import our_flags, running
 
-ONE_STREAM, MANY_STREAMS, DOCUMENT = 1 << 15, 1 << 12, 1 << 17  # These count a prompt's tokens.
+ONE_STREAM, DOCUMENT = 1 << 15, 1 << 17  # These count a prompt's tokens.
+BATCH_SHARE = 8  # The prompts of a batch are so many times shorter than that of one stream.
 BATCH, BYSTANDERS, QUESTION_TOKENS, ANSWER_TOKENS = 32, 8, 32, 128
-TINY_SHARE = 256
+TINY_SHARE, TINY_ANSWER_TOKENS = 256, 8
 SAMPLING: dict[str, dict[str, float]] = {
     "greedy": {"temperature": 0},
     "temperature": {"temperature": 0.8},
@@ -33,30 +35,43 @@ SAMPLING: dict[str, dict[str, float]] = {
 
 def measure(shape: str, device: str) -> Iterator[Row]:
     """The peers come first, since the server then takes the device's memory."""
-    one, many, document = (n // (TINY_SHARE if shape == "tiny" else 1) for n in (ONE_STREAM, MANY_STREAMS, DOCUMENT))
-    alone, together = f"one stream at {one}", f"{BATCH} streams at {many}"
+    one, document = (n // (TINY_SHARE if shape == "tiny" else 1) for n in (ONE_STREAM, DOCUMENT))
     in_process = ModelBenchmark(shape, [one], False, "bfloat16", device).on_one_rank(["engine"], load_mpi().COMM_SELF)
-    yield from (Row(alone, "Document", row.microseconds) for row in list(in_process) if row.method == OURS)
+    yield from (Row(_alone(one), "Document", row.microseconds) for row in list(in_process) if row.method == OURS)
     if device != "cpu":
         with torch.no_grad():
-            (lean,) = Peers(shapes.whole_model(shape, device), np.empty(0), [many]).lean(BATCH)
-        yield lean._replace(case=together)
+            (lean,) = Peers(shapes.whole_model(shape, device), np.empty(0), [one // BATCH_SHARE]).lean(BATCH)
+        yield lean._replace(case=_together(one))
     release_memory()
-    flags = f"--model={shape}", f"--device={device}"
-    program = ["-m", f"{__package__}.random_server"]
-    with running(lambda port, folder: our_command(program, port, folder, *flags)) as client:
+    yield from under_load(launcher.mpirun(1), shape, [one, document], "replicated", device)
+
+
+def under_load(python: list[str], shape: str, lengths: list[int], weights: str, device: str) -> Iterator[Row]:
+    """`python` starts the server's ranks, the first of them on this machine. `lengths` are in rising order."""
+    one, flags = lengths[0], (f"--model={shape}", f"--weights={weights}", f"--device={device}")
+    program = *python, "-m", f"{__package__}.random_server"
+    with running(lambda port, folder: [*program, *our_flags(port, folder), *flags]) as client:
         streams = Streams(client, shape)
-        yield Row(alone, OURS, streams.step_microseconds([streams.text(one)], SAMPLING["greedy"]))
-        prompts = [streams.text(many) for _ in range(BATCH)]
+        yield Row(_alone(one), OURS, streams.step_microseconds([streams.text(one)], SAMPLING["greedy"]))
+        prompts = [streams.text(one // BATCH_SHARE) for _ in range(BATCH)]
         for name, sampling in SAMPLING.items():
             method = OURS if name == "greedy" else f"{OURS}, with {name}"
-            yield Row(together, method, streams.step_microseconds(prompts, sampling))
-        yield from streams.long_prefills(document)
+            yield Row(_together(one), method, streams.step_microseconds(prompts, sampling))
+        yield from streams.long_prefills(lengths[-1])
+
+
+def _alone(tokens: int) -> str:
+    return f"one stream at {tokens}"
+
+
+def _together(tokens: int) -> str:
+    return f"{BATCH} streams at {tokens // BATCH_SHARE}"
 
 
 class Streams:
     def __init__(self, client: openai.OpenAI, model: str) -> None:
         self._client, self._model, self._rng = client, model, np.random.default_rng(0)
+        self._timed = TINY_ANSWER_TOKENS if model == "tiny" else ANSWER_TOKENS
         self._most_tokens: int = getattr(client.models.list().data[0], "max_model_len", 0)
 
     def text(self, tokens: int) -> list[int]:
@@ -97,7 +112,7 @@ class Streams:
                 pool.submit(read, *each) for each in zip(prompts, arrivals, strict=True)
             ]
             try:
-                self._wait_for(arrivals, QUESTION_TOKENS)
+                self._wait_for(arrivals, self._timed // 4)
                 yield arrivals
             finally:
                 has_ended.set()
@@ -114,9 +129,9 @@ class Streams:
         for prompt in prompts:  # Otherwise the first answers would grow long while the last prompts are prefilled.
             self._first_token_microseconds(prompt)
         with self._flowing(prompts, sampling) as arrivals:
-            self._wait_for(arrivals, ANSWER_TOKENS + 1)
-            last = [times[-ANSWER_TOKENS - 1 :] for times in arrivals]
-        return 1e6 * statistics.median(times[-1] - times[0] for times in last) / ANSWER_TOKENS
+            self._wait_for(arrivals, self._timed + 1)
+            last = [times[-self._timed - 1 :] for times in arrivals]
+        return 1e6 * statistics.median(times[-1] - times[0] for times in last) / self._timed
 
     def long_prefills(self, tokens: int) -> Iterator[Row]:
         case, document = f"first token at {tokens}", self.text(tokens)

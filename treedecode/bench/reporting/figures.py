@@ -1,6 +1,8 @@
-"""`bench report`: figures from the TSV files of `bench all`."""
+"""`bench report`: figures from the benchmarks' TSV files."""
 
 import math
+import re
+import statistics
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -10,10 +12,12 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter
 
+from ...errors import InvalidRequest
 from ..harness import OURS, Row
 from ..harness.cases import PREFILL_CASES
-from .tables import load
+from .tables import PREDICTED, load
 
+FLOOR = "memory floor"
 OUR_COLOUR = "#d55e00"
 COLOURS = "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"
 MARKERS = "s^vDPX"
@@ -56,7 +60,8 @@ def _styles(rows: list[Row]) -> dict[str, dict[str, Any]]:
 
 def _logarithmic(axis: Any, unit: str) -> None:
     low, high = axis.get_view_interval()
-    axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+    steps = (1,) if high > 100 * low else (1, 2, 5) if high > 5 * low else (1, 1.5, 2, 3, 4, 5, 7)
+    axis.set_major_locator(LogLocator(subs=steps))
     axis.set_major_formatter(EngFormatter(unit))
     axis.set_minor_formatter(NullFormatter())
 
@@ -80,10 +85,11 @@ def _bars(figure: Figure, rows: list[Row]) -> None:
     figure.set_size_inches(7.5, 0.27 * len(rows) + 0.65 * len(cases) + 0.5)
     panels = figure.subplots(len(cases), squeeze=False, height_ratios=[len(own) for own in cases.values()])[:, 0]
     for panel, (case, own) in zip(panels, cases.items(), strict=True):
-        times, colours = [1e-6 * row.microseconds for row in own], [_bar_colour(row) for row in own]
-        bars = panel.barh([row.method for row in own], times, color=colours)
-        panel.bar_label(bars, [EngFormatter("s", places=1)(time) for time in times], padding=3)
-        panel.set(title=case, xticks=[], xlim=(0, 1.2 * max(times)))
+        times = [0 if math.isnan(row.microseconds) else 1e-6 * row.microseconds for row in own]
+        bars = panel.barh([row.method for row in own], times, color=[_bar_colour(row) for row in own])
+        labels = [EngFormatter("s", places=1)(time) if time else row.note for row, time in zip(own, times, strict=True)]
+        panel.bar_label(bars, labels, padding=3)
+        panel.set(title=case, xticks=[], xlim=(0, 1.2 * max(times) or 1))
         panel.invert_yaxis()
 
 
@@ -163,8 +169,58 @@ def _roofline(figure: Figure, rows: list[Row]) -> None:
     panel.grid(alpha=0.3)
 
 
+def _tokens_of(row: Row) -> int:
+    return int(row.case.partition("-")[2])
+
+
+def _short(tokens: float, _: Any = None) -> str:
+    unit, name = next((unit, name) for unit, name in ((1 << 20, "M"), (1 << 10, "K"), (1, "")) if tokens % unit == 0)
+    return f"{tokens // unit:,.0f}{name}"
+
+
+def _context(figure: Figure, rows: list[Row]) -> None:
+    """A table may join several runs, so a point that was measured more than once shows the median."""
+    points = []
+    for method, own in _grouped((row for row in rows if _is_token_time(row)), "method").items():
+        name = f"transformers, {method}" if "Cache" in method else method
+        for case, repeats in _grouped(own, "case").items():
+            median = statistics.median(row.microseconds for row in repeats)
+            points.append(Row(case, name, median, size=_tokens_of(repeats[0])))
+    if not points:
+        raise InvalidRequest("model.tsv has no time per token: let `treedecode bench model` finish")
+    points.sort(key=lambda row: (row.size, -row.microseconds))  # The legend then has the order of the lines.
+    styles = _styles([row for row in points if row.method != FLOOR])
+    styles[FLOOR] = {"color": "black", "linestyle": "--", "linewidth": 1, "marker": "_"}
+    figure.set_size_inches(9, 4.5)
+    panel = figure.subplots()
+    _lines(panel, points, "microseconds", "tokens of context", styles)
+    panel.set_xticks(sorted({row.size or 0 for row in points}))
+    panel.xaxis.set_major_formatter(FuncFormatter(_short))
+    panel.set_ylabel("time per token")
+    figure.legend(loc="outside right upper", frameon=False)
+
+
+def _is_token_time(row: Row) -> bool:
+    return bool(re.fullmatch(r"token-\d+", row.case)) and row.microseconds > 0
+
+
+def _nodes(figure: Figure, rows: list[Row]) -> None:
+    cases = _grouped((row for row in rows if row.microseconds > 0), "case")
+    lengths = sorted({_tokens_of(row) for row in rows})
+    styles = _styles([]) | {PREDICTED: {"color": COLOURS[0], "marker": "s", "linestyle": "--"}}
+    panels = _panels(figure, 2, len(lengths))
+    for line, kind in zip(panels, ("token", "prefill"), strict=True):
+        for panel, length in zip(line, lengths, strict=True):
+            panel.set_title(f"A {kind}, with {length:,} of context")
+            if own := cases.get(f"{kind}-{length}"):
+                _lines(panel, own, "microseconds", "nodes", styles)
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+
+
 FIGURES: dict[str, tuple[Callable[[Figure, list[Row]], None], list[str]]] = {
-    **{table: (_bars, [table]) for table in ("kernel", "prefill", "combine", "model")},
+    **{table: (_bars, [table]) for table in ("kernel", "prefill", "combine", "model", "serve")},
+    "context": (_context, ["model"]),
+    "nodes": (_nodes, ["nodes"]),
     "ladder": (_ladder, ["ladder"]),
     "fusion": (partial(_grid, varied=FUSION_LABELS), ["fusion"]),
     "roofline": (_roofline, ["kernel", "prefill"]),

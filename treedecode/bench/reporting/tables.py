@@ -16,6 +16,7 @@ from ..harness import OURS, Row
 
 COUNTS = "size", "read_bytes", "flops", "sent_bytes", "peak_bytes"
 COLUMNS = "case", "method", "microseconds", "ratio", "error", *COUNTS, "note"
+PREDICTED = "predicted by plan"
 LIBRARIES = "numpy", "cupy", "torch", "flashinfer", "transformers"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from ..output import check_writable, reporting_errors
+from .cluster import cluster, nodes
 from .collectives import combine, paper, placement, scaling
 from .common import check_alone
 from .http import questions, serve
@@ -38,5 +39,7 @@ def _checked(benchmark: Callable[..., None]) -> Callable[..., None]:
 app = typer.Typer(help="Measure treedecode beside its peers. Results are checked first.", no_args_is_help=True)
 app.command("all")(reporting_errors(run_all))
 app.command("report")(reporting_errors(draw))
+app.command()(reporting_errors(cluster))
+app.command(hidden=True)(reporting_errors(nodes))
 for command in BENCHMARKS:
     app.command()(reporting_errors(_checked(command)))

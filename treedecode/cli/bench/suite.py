@@ -29,7 +29,7 @@ def run_all(
     if probe(device)[0] == "cpu":  # A GPU stays unnumbered, or all ranks would share the first.
         device = "cpu"
     failed = []
-    _make_empty(directory)
+    make_empty(directory)
     for command, arguments in _arguments(device, directory, quick).items():
         if skip_reason := _skip_reason(command, device, quick):
             err.print(f"\nskipped {command}: {skip_reason}")
@@ -86,7 +86,7 @@ def _skip_reason(command: str, device: str, quick: bool) -> str | None:
     return why_no_profiler(device) if command == "traffic" else None
 
 
-def _make_empty(directory: Path) -> None:
+def make_empty(directory: Path) -> None:
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,0 +1,1 @@
+"""Measures a whole job on a cluster, for `bench cluster`."""
