@@ -37,12 +37,17 @@ def _nodes(path: Path) -> Iterator[str]:
         prediction, error = predicted[row.case, row.size], "" if row.error is None else f"{row.error:.1e}"
         return [*where, _time(row.microseconds), _time(prediction), f"{prediction / row.microseconds - 1:+.0%}", error]
 
-    ours = sorted((row for row in rows if row.method == OURS), key=lambda row: row.case.startswith("prefill"))
+    ours = sorted((row for row in rows if row.method == OURS), key=_order)
     columns = "Time of a", "Context", "Nodes", "Measured", "Predicted", "Error of `plan`", "Attention's error"
     yield f"The job had {setting}. The predictions come from [this profile]({PROFILE})."
     yield f"![The times on each number of nodes]({path.stem}.png)"
     yield _table(columns, map(cells, ours))
     yield "Attention is compared with float64 at the shortest context, unless that has more than 32K tokens."
+
+
+def _order(row: Row) -> tuple[bool, int]:
+    kind, _, tokens = row.case.partition("-")
+    return kind == "prefill", int(tokens)
 
 
 def _server(path: Path) -> Iterator[str]:
