@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from treedecode.service import launcher
 
 ROOT = Path(__file__).parent.parent
 CAPTURES = sorted((ROOT / "tests" / "data").glob("*.npz"))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXACT_DTYPES = ("float32", "float16", "bfloat16")
 LOSSY_DTYPES = ("int8", "float8_e4m3")
 DTYPES = EXACT_DTYPES + LOSSY_DTYPES
@@ -221,6 +223,11 @@ def service(directory, ranks, *flags, program=("-m", "treedecode.serve"), **vari
     with started(command, directory, **variables) as child:
         eventually(ready, CHILD_SECONDS)
         yield child, endpoint
+
+
+def examples(page, language):
+    """Returns a page's blocks of code in this language."""
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def refused(error_class=treedecode.InvalidRequest, *, naming):

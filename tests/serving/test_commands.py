@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import signal
 import socket
 import string
@@ -19,7 +20,7 @@ import pytest
 import torch
 from mock_ranks import VOCABULARY, byte_tokenizer, ids_of
 from models.tiny import new_model
-from support import CHILD_SECONDS, ROOT, command_line, eventually, run, started
+from support import CHILD_SECONDS, PAGES, ROOT, command_line, eventually, examples, run, started
 from typer.testing import CliRunner
 
 import treedecode
@@ -211,11 +212,17 @@ def test_a_chat_in_a_terminal(server):
 
 
 def test_the_docs_examples_that_need_a_server(server):
-    pages = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
-    examples = [code for code in re.findall(r"```python\n(.*?)```", pages, re.DOTALL) if "import openai" in code]
-    assert examples
-    for code in examples:
+    programs = [code for page in PAGES for code in examples(page, "python") if "import openai" in code]
+    assert programs
+    for code in programs:
         assert run([sys.executable, "-c", code]).strip()
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_docs_request_with_curl(server):
+    (command,) = (block for block in examples(ROOT / "docs" / "server.md", "sh") if block.startswith("curl "))
+    output = run(["sh", "-c", command.replace("curl", "curl -s", 1)], URL=server.url, KEY=server.token, no_proxy="*")
+    assert json.loads(output)["usage"]["completion_tokens"] == 100
 
 
 def test_serve_without_a_model_passes_signals_on(tmp_path, monkeypatch):
