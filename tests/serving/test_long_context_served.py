@@ -11,7 +11,7 @@ import treedecode
 from treedecode.engine.engine import rank_of
 from treedecode.serving.saved_prefixes import SavedPrefixes
 from treedecode.transformers.batching.messages import Failed, Token
-from treedecode.transformers.room import Room
+from treedecode.transformers.room import CacheRoom
 
 pytestmark = pytest.mark.usefixtures("little_slack")
 KINDS = ["qwen3_5_text", "gemma3_text", "phi3"]
@@ -92,11 +92,11 @@ def test_a_full_cache_is_restored_into_one_of_its_size(tmp_path, family):
         ranks = Ranks(engine, model=model)
         ask(ranks, [text(500, seed) for seed in range(1, 5)])
         filler = engine.create(kv_heads=1, head_dim=128, dtype="float32", name="filler")
-        filler.append(*np.zeros((2, Room(ranks.runner.cache).free_bytes() >> 10, 1, 128), np.float32))
+        filler.append(*np.zeros((2, CacheRoom(ranks.runner.cache).free_bytes() >> 10, 1, 128), np.float32))
         ranks.step(saving=True)
     with treedecode.Engine(**flags) as engine:
         ranks, core = Ranks(engine, model=model), rank_of(engine)
         core.run_transfer(core.storage.claim_checkpoints(True))
-        assert not Room(ranks.runner.cache).free_bytes()
+        assert not CacheRoom(ranks.runner.cache).free_bytes()
         SavedPrefixes(ranks.runner.cache, ranks.memory).restore()
         assert ranks.memory.index.shared("", np.array(text(500, 4))) > 300

@@ -16,7 +16,7 @@ from .by_rows import forward_by_rows, is_one_call
 from .cache import ShardedCache
 from .model_call import extend
 from .padding import PADDING, UNKNOWN
-from .room import Room
+from .room import CacheRoom
 from .tensorless_cache import TensorlessCache
 from .widening import widened
 
@@ -118,7 +118,7 @@ def prefill(
 
     If `stops` are given, chunks end there, and the rows get marks at those slots and at intervals.
     """
-    room = Room(cache)
+    room = CacheRoom(cache)
     if stops and cache.length in stops:
         room.mark_rows(is_stop=True)
     while cache.length < tokens.shape[1]:

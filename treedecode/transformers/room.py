@@ -9,7 +9,7 @@ from ..errors import CacheFull
 from .cache import ShardedCache
 
 
-class Room:
+class CacheRoom:
     """Asking an engine about its ranks is collective, so all ranks must make the same calls."""
 
     def __init__(self, cache: ShardedCache) -> None:

@@ -79,14 +79,16 @@ class _Loader:
 
         return self._topology.together(explained, patient=True)
 
+    def _on_rank_0(self, make: Callable[[], Any]) -> Any:
+        """All ranks get the result."""
+        return self._topology.gather(self._on_all_ranks(lambda: None if self._topology.rank else make()))[0]
+
     def _fetch(self, subfolder: str, hub: dict[str, Any]) -> str:
         """Rank 0 downloads. If a machine cannot see its files, that machine's first rank downloads them too."""
         topology = self._topology
         if topology.gather(os.path.isdir(self._source))[0]:
             return self._source
-        folder = topology.gather(
-            self._on_all_ranks(lambda: None if topology.rank else _download(self._source, subfolder, hub))
-        )[0]
+        folder = self._on_rank_0(lambda: _download(self._source, subfolder, hub))
         hub |= {"revision": Path(folder).name, "force_download": False}  # The folder's name is the commit.
         lacks = topology.host.rank == 0 and not os.path.isdir(folder)
         own = self._on_all_ranks(lambda: _download(self._source, subfolder, hub) if lacks else folder)
@@ -115,7 +117,7 @@ class _Loader:
             plan, checkpoint, why_whole = self._on_all_ranks(self._plan)
             if plan:
                 layout, shares = room.choose(wanted, plan.kv_heads, lambda share: plan.bytes_of(share, model.dtype))
-                if not (why_whole := self._on_all_ranks(lambda: _why_not_run(model, plan, shares[0]))):
+                if not (why_whole := self._on_rank_0(lambda: _why_not_run(model, plan, shares[0]))):
                     room.take(plan.bytes_of(shares[self._topology.rank if shares[0].parts > 1 else 0], model.dtype))
                     cut_over_ranks(model, plan, self._engine, layout, shares)
                     return self._load_share(plan, checkpoint)

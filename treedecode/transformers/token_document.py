@@ -22,7 +22,7 @@ from .named_document import NamedDocument
 from .padding import common_prefix
 from .patch import attach
 from .position_limit import check_position_limit
-from .room import Room
+from .room import CacheRoom
 from .sampling import NOT_FINITE, Sampler
 
 Progress = Callable[[int, int], None]
@@ -62,7 +62,7 @@ class TokenDocument:
         )
         self._step: EagerStep | None = None
         self.cache = attach(model, store, cache_dtype=cache_dtype)
-        self._room = Room(self.cache)
+        self._room = CacheRoom(self.cache)
         try:
             self._named = None if name is None else NamedDocument(self.cache, name, has_text)
         except (InvalidRequest, SnapshotError):

@@ -10,7 +10,7 @@ from ...api.sequence import Sequence
 from ...errors import CacheFull, NotFound
 from ...kernels.abi import PAGE_TOKENS
 from ..cache import ShardedCache
-from ..room import Room
+from ..room import CacheRoom
 from .prefixes import Node, PrefixIndex
 
 EVICTIONS = 128  # Each eviction frees at least this share of the cache, since asking the ranks for room is slow.
@@ -23,7 +23,7 @@ def free_if_there(named: Sequence) -> None:
 
 class Memory:
     def __init__(self, cache: ShardedCache, chunk_tokens: int) -> None:
-        self._cache, self._room = cache, Room(cache)
+        self._cache, self._room = cache, CacheRoom(cache)
         self._bytes_of = functools.partial(self._room.bytes_per_rank, at_once=chunk_tokens)
         self._capacity = min(rank["capacity_bytes"] for rank in cache.store.stats()["ranks"])
         # A lone request must fit whatever it shares, and it may have to copy the last block of each layer.
