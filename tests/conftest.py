@@ -1,9 +1,12 @@
 """The stores that tests/store runs against: `Engine` and `Client`, on every device and instruction set present."""
 
+import os
+import runpy
+
 import hypothesis
 import numpy as np
 import pytest
-from support import HAS_GPU
+from support import HAS_GPU, ROOT
 
 import treedecode
 from treedecode.cache import footprint
@@ -15,6 +18,12 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 COMMON_FLAGS = {"cache_size": "256MiB", "rank_timeout": 120}
+
+
+def pytest_configure():
+    startup = ROOT / "tests" / "startup"
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
+    runpy.run_path(str(startup / "sitecustomize.py"))
 
 
 def pytest_addoption(parser):

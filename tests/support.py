@@ -176,6 +176,13 @@ def eventually(condition, seconds=30):
         time.sleep(0.02)
 
 
+def barrier(comm):
+    """MPI's own would spin, on the cores that the ranks it waits for need."""
+    request = comm.Ibarrier()
+    while not request.Test():
+        time.sleep(0.002)
+
+
 @contextlib.contextmanager
 def started(command, cwd=None, **variables):
     """A child whose output and errors go to one pipe. If it is still there at the end, its session is killed."""

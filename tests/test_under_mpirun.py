@@ -10,6 +10,10 @@ from treedecode.service import launcher
 CPU_LAYOUTS = [(1, 1), (2, 2), (3, 1), (4, 3), (5, 2)]  # ranks, and ranks per node
 GPU_LAYOUTS = [(2, 2, "host"), (3, 3, "peer"), (5, 2, "auto")]
 CUT_WEIGHTS = "tests/models/test_cut_weights.py"
+SAMPLE = (
+    "(not test_each_family or gemma2 or deepseek_v3 or gpt2 or qwen3_moe) and not int8"
+    " and (not long_context or qwen3_5 or falcon_h1 or gemma3n or llama4 or kimi or phi3 or mistral3)"
+)
 needs_transformers = pytest.mark.skipif(
     not importlib.util.find_spec("transformers"), reason="needs the extra transformers"
 )
@@ -33,16 +37,15 @@ def test_five_cpu_ranks_on_one_node():
 
 @needs_transformers
 def test_cut_weights_on_uneven_nodes():
-    chosen = "(not test_each_family or gemma2 or deepseek_v3 or gpt2 or qwen3_moe) and not int8"
-    chosen += " and (not long_context or qwen3_5 or falcon_h1 or gemma3n or llama4 or kimi or phi3 or mistral3)"
-    on_ranks(3, "mpi and not gpu", "--ranks-per-node=2", "-k", chosen, CUT_WEIGHTS)
+    on_ranks(3, "mpi and not gpu", "--ranks-per-node=2", "-k", SAMPLE, CUT_WEIGHTS)
 
 
 @pytest.mark.slow
 @needs_transformers
 @pytest.mark.parametrize(("ranks", "per_node"), [(1, 1), (2, 2), (3, 2), (4, 2), (5, 3)])
 def test_cut_weights(ranks, per_node):
-    on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", CUT_WEIGHTS)
+    rest = ["-k", f"not ({SAMPLE})"] if (ranks, per_node) == (3, 2) else []  # The test above runs the sample there.
+    on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", *rest, CUT_WEIGHTS)
 
 
 @pytest.mark.slow

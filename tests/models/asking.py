@@ -1,10 +1,13 @@
 """A tiny chat model with one token for each character, and its stock answers."""
 
+import copy
 import functools
 
 import numpy as np
 import torch
 from models.tiny import new_model, new_tokenizer
+
+from treedecode.transformers.attention import cache_keyword
 
 TOKENIZER = new_tokenizer("{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}{% endfor %}[assistant]")
 WORDS = "the river ran past an old mill where nobody had worked since winter"
@@ -28,9 +31,18 @@ def save_chat_model(folder, seed=0):
     return folder
 
 
+@functools.lru_cache(4)
+def stock_cache(text):
+    """Eager attention is much faster in chunks."""
+    keywords = {"max_new_tokens": 1, "prefill_chunk_size": 128, "return_dict_in_generate": True}
+    return chat_model().generate(torch.tensor([TOKENIZER.encode(text)]), **keywords).past_key_values
+
+
 def stock_text(prompt, count=6, **keywords):
-    ids = torch.tensor([TOKENIZER.encode(prompt)])
-    return TOKENIZER.decode(chat_model().generate(ids, max_new_tokens=count, **keywords)[0, ids.shape[1] :])
+    """The stock model prefills a text only once, for all questions that follow it after a blank line."""
+    ids, cache = torch.tensor([TOKENIZER.encode(prompt)]), copy.deepcopy(stock_cache(prompt.rpartition("\n\n")[0]))
+    tokens = chat_model().generate(ids, max_new_tokens=count, **keywords, **{cache_keyword(chat_model()): cache})
+    return TOKENIZER.decode(tokens[0, ids.shape[1] :])
 
 
 def stock_answer(text, question, count=6, **keywords):

@@ -16,12 +16,6 @@ WAYS_IN = [
 ]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def one_thread():
-    """Tiny models gain nothing from more, and idle threads would take the ranks' cores."""
-    importlib.import_module("torch").set_num_threads(1)
-
-
 @pytest.fixture(scope="module", params=WAYS_IN)
 def shared_store(request, world_flags):
     flags = world_flags("cuda" if request.param.endswith("cuda") else "cpu")

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+import shlex
 import shutil
 import sys
 import time
@@ -13,13 +14,14 @@ import numpy as np
 import pytest
 import torch
 from asking import TOKENIZER, chat_model, save_chat_model, stock_answer, story
-from support import command_line, eventually, run, started
+from forking import forked, forked_command
+from support import CHILD_SECONDS, ROOT, command_line, eventually, examples, run
 from typer.testing import CliRunner
 
 import treedecode
 from treedecode.cli.main import app
 from treedecode.snapshot import library
-from treedecode.transformers import Document
+from treedecode.transformers import Document, stored_document
 
 TEXT, QUESTIONS = story(600), [f"What is word {number}?" for number in range(6)]
 BOOK = "--name=book", "--state-dir=state", "--device=cpu"
@@ -42,7 +44,7 @@ def texts_in(path):
 
 
 def test_a_stored_document_answers_a_file_also_from_a_read_only_folder(folder):
-    assert "is stored" in command_line("generate", "--model=model", "--context=book.txt", *BOOK, cwd=folder)
+    assert "is stored" in forked_command("generate", "--model=model", "--context=book.txt", *BOOK, cwd=folder)
     run(["chmod", "-R", "a-w", "state"], folder)
     lines = [{"prompt": question} for question in QUESTIONS] + [{"id": 9, "prompt": "Long?", "max_tokens": 10**6}]
     (folder / "q.jsonl").write_text("\n".join(map(json.dumps, lines)))
@@ -95,29 +97,56 @@ def test_score_gives_the_stock_loss(folder):
     assert not plot or (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.skipif(
+    not (shutil.which("jq") and importlib.util.find_spec("matplotlib")), reason="needs jq and matplotlib"
+)
+def test_the_commands_of_the_manual(folder):
+    """With a tiny model, they print what the manual shows, apart from its numbers and answers."""
+    page = ROOT / "docs" / "documents.md"
+    blocks = "".join(examples(page, "console")).replace("HuggingFaceTB/SmolLM2-135M-Instruct", "model")
+    steps = re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", blocks, re.MULTILINE)
+    assert len(steps) > 8
+    for command, shown in steps:
+        program, *arguments = shlex.split(command)
+        if program == "cat":
+            (folder / arguments[0]).write_text(shown)
+        elif program == "treedecode":
+            output = forked_command(*arguments, cwd=folder)
+            assert set(re.findall(r"\b[a-z]{2,}\b", shown)) <= set(re.findall(r"\w+", output)), output
+        else:
+            assert run(["sh", "-c", command], folder).count("\n") == shown.count("\n")
+    (folder / "own.jsonl").write_text("".join(examples(page, "json")))
+    forked_command("generate", "--name=book", "--state-dir=library", "--prompts=own.jsonl", "--output=own", cwd=folder)
+    ids = [json.loads(line)["id"] for line in (folder / "own").read_text().splitlines()]
+    assert sorted(ids) == ["moods", "moods", "moods", "year"]
+
+
 @pytest.mark.slow
 def test_four_jobs_read_one_document_while_a_fifth_writes_another(folder):
-    command_line("generate", "--model=model", "--context=book.txt", *BOOK, cwd=folder)
+    forked_command("generate", "--model=model", "--context=book.txt", *BOOK, cwd=folder)
     (folder / "other.txt").write_text(story(3000, 1))
     jobs = [[*BOOK, "--prompts=questions.txt", f"--output={job}.jsonl", "--max-new-tokens=6"] for job in range(4)]
     jobs.append(["--model=model", "--context=other.txt", "--name=other", *BOOK[1:], "--chunk-tokens=64"])
     with ThreadPoolExecutor(5) as pool:
-        list(pool.map(lambda flags: command_line("generate", *flags, cwd=folder), jobs))
+        list(pool.map(lambda flags: forked_command("generate", *flags, cwd=folder), jobs))
     expected = [stock_answer(TEXT, question) for question in QUESTIONS]
     assert all(texts_in(folder / f"{job}.jsonl") == expected for job in range(4))
     assert [stored.name for stored in library.listed(folder / "state", pytest.fail)] == ["book", "other"]
 
 
+def always_saving():
+    stored_document.SAVE_EVERY_SECONDS = 0
+
+
 @pytest.mark.slow
 def test_kills_at_random_moments_never_damage_a_document(folder, rng):
-    always_saving = "from treedecode.transformers import stored_document; stored_document.SAVE_EVERY_SECONDS = 0"
-    command = sys.executable, "-c", f"{always_saving}; from treedecode.cli.main import app; app()", "generate", *BOOK
     texts, states = [TEXT + story(600, seed) for seed in (1, 2)], []
     expected = {text: stock_answer(text, "Who?") for text in texts}
+    flags = "--model=model", "--context=book.txt", "--chunk-tokens=16"
     for kill in range(20):
         (folder / "book.txt").write_text(texts[kill // 3 % 2])
-        with started([*command, "--model=model", "--context=book.txt", "--chunk-tokens=16"], folder) as job:
-            next(line for line in job.stdout if line.startswith("document:"))
+        with forked("generate", *BOOK, *flags, cwd=folder, prepare=always_saving) as (job, printed):
+            eventually(lambda: "document:" in printed(), CHILD_SECONDS)
             eventually(lambda: library.find(folder / "state", "book"))
             time.sleep(rng.uniform(0, 0.6))
             job.kill()

@@ -7,7 +7,7 @@ import long_context
 import numpy as np
 import pytest
 import torch
-from support import DEVICES, ROOT, contents, filled, refused
+from support import DEVICES, ROOT, barrier, contents, filled, refused
 from tiny import FAMILIES, fixture_model, new_model, prompt
 
 import treedecode
@@ -36,9 +36,10 @@ def engine(flags):
 @pytest.fixture
 def folder():
     """All ranks get the same one."""
+    barrier(world())
     path = world().bcast(None if world().rank else tempfile.mkdtemp())
     yield path
-    world().Barrier()
+    barrier(world())
     if not world().rank:
         shutil.rmtree(path)
 
@@ -50,7 +51,7 @@ def saved(family, folder, device, **changes):
             torch.nn.init.normal_(weight, std=0.1)
     if not world().rank:
         stock.save_pretrained(folder)
-    world().Barrier()
+    barrier(world())
     return stock.to(device)
 
 
@@ -91,7 +92,7 @@ def test_long_context_families_and_their_documents(flags, folder, family, little
             document.generate(asked[0], max_new_tokens=1)
     else:
         world().Split(1)
-    world().Barrier()
+    barrier(world())
     for ids, weights in zip(asked[1:], LAYOUTS, strict=True):
         with treedecode.Engine(**flags) as engine:
             model, ids = load(folder, engine, weights=weights), ids.to(engine.device)
@@ -173,7 +174,7 @@ def test_a_document_of_format_1_is_reused(flags, folder, weights):
         stock.save_pretrained(folder)
         new_model("llama").save_pretrained(f"{folder}/other")
         shutil.copytree(ROOT / "tests" / "data" / "document-format-1", f"{folder}/state")
-    world().Barrier()
+    barrier(world())
     expected = stock.generate(ids, max_new_tokens=2, return_dict_in_generate=True, output_logits=True).logits[-1]
     with treedecode.Engine(**flags, state_dir=f"{folder}/state", restore=True) as engine:
         with refused(naming="other weights"):
@@ -238,7 +239,7 @@ def replaying(engine, seq):
 def test_a_rank_that_stays_away_is_named(flags, collective):
     if (absent := world().size - 1) == 0 or (collective, flags["device"]) == ("graph", "cpu"):
         pytest.skip("needs two ranks, and a GPU for a graph")
-    world().Barrier()
+    barrier(world())
     with treedecode.Engine(**flags | {"rank_timeout": 4}) as engine:
         nodes, message = rank_of(engine).topology.node_of, None
         partition = Partition(engine, "all", shares_of("all", nodes, 1))
@@ -246,13 +247,14 @@ def test_a_rank_that_stays_away_is_named(flags, collective):
         seq.append(x, x)
         calls = {"merge": lambda: seq.attend(x), "sum": lambda: partition.sum(torch.ones(64).to(engine.device)).cpu()}
         join = calls.get(collective) or replaying(engine, seq)
-        world().Barrier()
+        barrier(world())
         try:
             if world().rank != absent:
                 join()
                 seq.length()  # On a GPU, the next call reports the failure.
         except treedecode.Unavailable as error:
             message = str(error)
+        barrier(world())
         messages = world().allgather(message)[:absent]  # All ranks judge alike, so that a failure cannot hang the job.
     for node, message in zip(nodes, messages, strict=False):
         culprit = absent if node == nodes[absent] else f"{nodes.index(nodes[absent])} or its node"

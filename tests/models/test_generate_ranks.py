@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from forking import forked_command
 from processes import descendants, has_ended
 from support import CHILD_SECONDS, command_line, eventually, run, started
 from tiny import new_model, new_tokenizer
@@ -88,7 +89,7 @@ def test_a_failed_start_leaves_the_checkpoint_as_it_was(named, tmp_path):
     def stored():
         return {path: path.read_bytes() for path in (tmp_path / "state").rglob("*") if path.is_file()}
 
-    command_line(*named, cwd=tmp_path)
+    forked_command(*named, cwd=tmp_path)
     before, weights = stored(), tmp_path / "model" / "model.safetensors"
     assert command_line(*named, "--ranks=2", "--cache-size=512KiB", cwd=tmp_path, succeeds=False).count("error:") == 1
     whole = weights.read_bytes()

@@ -5,9 +5,10 @@ import json
 import pytest
 import transformers
 from asking import save_chat_model
+from forking import forked_command
 from long_context import assert_answers_as_one_pass
 from shrinking import tiny_config
-from support import command_line, refused
+from support import refused
 from tiny import new_model, prompt
 
 import treedecode
@@ -72,6 +73,6 @@ def test_a_stored_document_remembers_its_scaling(tmp_path):
     (tmp_path / "book.txt").write_text("word " * 50)
     stored = ["generate", "--name=book", "--state-dir=state", "--device=cpu"]
     making = ["--model=model", "--context=book.txt", "--rope-scaling", json.dumps(YARN)]
-    command_line(*stored, *making, cwd=tmp_path)
-    command_line(*stored, "--prompt=Who?", "--max-new-tokens=2", "--output=out.jsonl", cwd=tmp_path)
+    forked_command(*stored, *making, cwd=tmp_path)
+    forked_command(*stored, "--prompt=Who?", "--max-new-tokens=2", "--output=out.jsonl", cwd=tmp_path)
     assert json.loads((tmp_path / "out.jsonl").read_text())["cached_tokens"] > 240

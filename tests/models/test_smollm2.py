@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from forking import forked_command
 from models import smollm2
 from support import ROOT, command_line, run, service, started
 from tiny import new_model
@@ -80,7 +81,7 @@ def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path):
     assert output.count("generated 5 tokens") == 1
     assert float(re.search(r"from the stock model is (\S+),", output)[1]) < 1e-3
     assert float(re.search(r"attention is (\S+) from float64", output)[1]) < 1e-4
-    assert cached(command_line(*flags))[0] > 2000
+    assert cached(forked_command(*flags, cwd=tmp_path))[0] > 2000
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import tokenizers
 import torch
 import transformers
 
+torch.set_num_threads(1)  # Tiny models gain nothing from more, and idle threads would take the ranks' cores.
 VOCABULARY = 96
 # Older versions of transformers cannot keep a control token in a message as text, so we refuse such a message.
 SANITIZES = (

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from support import DEVICES, assert_exact, refused, step_for, tokens_for
+from support import DEVICES, assert_exact, barrier, refused, step_for, tokens_for
 
 import treedecode
 from treedecode.comm.world import world
@@ -78,11 +78,11 @@ def test_ranks_that_make_different_calls_are_told(several, flags, rng):
             seq.attend(q, scale=1 + (several.rank == 1))
         with refused(treedecode.Unavailable, naming="lost"):
             seq.length()
-        several.Barrier()
+        barrier(several)
 
 
 def test_a_rank_that_stays_away_causes_no_hang(several, flags, rng):
-    several.Barrier()
+    barrier(several)
     with treedecode.Engine(**flags | {"ranks_per_node": None, "rank_timeout": 5}) as engine:
         seq = engine.create(kv_heads=1, head_dim=16, dtype="float32")
         q, k, v = step_for(rng, seq, 1)
@@ -90,7 +90,7 @@ def test_a_rank_that_stays_away_causes_no_hang(several, flags, rng):
         if several.rank != 1:
             with refused(treedecode.Unavailable, naming="rank_timeout"):
                 seq.attend(q)
-        several.Barrier()
+        barrier(several)
 
 
 def test_flags_must_agree(several):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from jobs import cached_tokens, model_server
 from models import smollm2
+from models.tiny import new_model
 from support import ROOT
 
 MODEL, STORY = smollm2.MODEL, (ROOT / "tests" / "data" / "story.txt").read_text()
@@ -83,15 +84,29 @@ def test_a_format_and_a_forced_call_are_enforced(job):
     assert Capital(**json.loads(call.function.arguments))
 
 
+@pytest.fixture
+def quick_job(request, tmp_path, tokenizer):
+    """On CPUs, SmolLM2 would take minutes for thousands of tokens, so a tiny model gets its tokenizer."""
+    ranks, device = request.param
+    model, mebibytes = (tmp_path, 3) if device == "cpu" else (MODEL, 30)
+    if device == "cpu":
+        for part in (new_model("llama", vocab_size=len(tokenizer), head_dim=128), tokenizer):
+            part.save_pretrained(model)
+    flags = "--dtype=float32", f"--device={device}", f"--cache-size={mebibytes // ranks}MiB"
+    with model_server(tmp_path, ranks, model, *flags) as job:
+        yield job
+
+
 @pytest.mark.slow
-def test_concurrent_requests_answer_as_they_do_alone_although_some_are_paused(job, tokenizer):
-    story, pauses = tokenizer.encode(STORY), job.metric("num_preemptions_total")
+@pytest.mark.parametrize("quick_job", JOBS, indirect=True)
+def test_concurrent_requests_answer_as_they_do_alone_although_some_are_paused(quick_job, tokenizer):
+    story, pauses = tokenizer.encode(STORY), quick_job.metric("num_preemptions_total")
 
     def ask(number):
         prompt = story[50 * number :][: 5 + number]
-        return job.complete(prompt, 150, number % 2, seed=number, top_k=10, ignore_eos=True).choices[0].text
+        return quick_job.complete(prompt, 150, number % 2, seed=number, top_k=10, ignore_eos=True).choices[0].text
 
     with ThreadPoolExecutor(16) as pool:
         together = list(pool.map(ask, range(16)))
-    assert job.metric("num_preemptions_total") > pauses
+    assert quick_job.metric("num_preemptions_total") > pauses
     assert together == list(map(ask, range(16)))
