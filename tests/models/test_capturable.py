@@ -8,10 +8,10 @@ from tiny import FAMILIES, new_model, prompt
 import treedecode
 from treedecode.transformers import attach
 from treedecode.transformers.capturable import as_in_a_graph
-from treedecode.transformers.norms import with_fused_norms
+from treedecode.transformers.shortcuts import with_shortcuts
 from treedecode.transformers.traits import dry_run
 
-OTHER_NORMS = ("gemma2", "gemma3_text", "gpt_oss", "gpt2")
+OTHER_NORMS = ("gpt_oss", "gpt2")
 
 
 def replaced(model):
@@ -25,7 +25,7 @@ def test_the_logits_stay_and_the_model_is_put_back(family):
         if "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
     expected = model(ids).logits
-    fused, logits = with_fused_norms(model, lambda: (replaced(model), model(ids).logits))
+    fused, logits = with_shortcuts(model, lambda: (replaced(model), model(ids).logits))
     assert bool(fused) == (family not in OTHER_NORMS)
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-5)
     assert not replaced(model)
@@ -48,7 +48,7 @@ def test_a_users_forward_and_mixed_dtypes_are_left_alone():
     layer, states = new_model("llama").model.layers[0], torch.randn(3, 64).bfloat16()
     layer.input_layernorm.forward = torch.neg
     expected = layer.post_attention_layernorm(states)
-    kept, found = with_fused_norms(
+    kept, found = with_shortcuts(
         layer, lambda: (layer.input_layernorm.forward, layer.post_attention_layernorm(states))
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -14,7 +14,7 @@ from tiny import COMMON, assert_generates_as_stock, model_of, new_model, prompt
 import treedecode
 from treedecode.transformers import Document, attach
 from treedecode.transformers.attention import cache_keyword
-from treedecode.transformers.norms import with_fused_norms
+from treedecode.transformers.shortcuts import with_shortcuts
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_ctrl_c_at_any_line_leaves_the_model_and_the_document_usable(engine):
     with Document(model, engine) as document:
 
         def ask():
-            with_fused_norms(model, lambda: list(document.generate(ids, max_new_tokens=2)))
+            with_shortcuts(model, lambda: list(document.generate(ids, max_new_tokens=2)))
 
         for line_number in itertools.count():
             if not interrupted_at(line_number, ask):

@@ -1,6 +1,7 @@
 """Slices a call that exceeds the driver's limits, unless the driver takes it whole. The slices commit atomically."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 from ..errors import Error, InvalidRequest
 from ..kernels.abi import ATTEND_MASKING_BYTES
 from ..sizes import format_size
-from .driver import Attends, Driver, Work, check_range
+from .driver import Attends, Driver, Work, check_range, fits_one_step
 from .geometry import LayerShape
 from .options import Options
-from .tensors import Tensor, empty_like
+from .tensors import Tensor, empty_like, kind_of
 
 
 @contextlib.contextmanager
@@ -57,7 +58,44 @@ def step(driver: Driver, shape: LayerShape, works: list[Work], options: Options)
         for work in works:
             if work.k is not None and work.v is not None:
                 _fill(driver, shape, work.sequence, work.layer, work.k, work.v)
-        return [attend(driver, shape, work, options.only(index)) for index, work in enumerate(works)]
+        return attend_each(driver, shape, works, options)
+
+
+def attend_each(driver: Attends, shape: LayerShape, works: list[Work], options: Options) -> list[tuple[Any, Any]]:
+    """Attends within an upload. Small works share steps, so a long one beside them does not make them slow."""
+    stored = [Work(work.sequence, work.layer, work.q, later=0) for work in works]
+
+    def step_of(indices: list[int]) -> tuple[list[Work], Options]:
+        maskings = tuple(options.maskings[index] for index in indices if options.maskings)
+        return [stored[index] for index in indices], options._replace(maskings=maskings)
+
+    def may_join(indices: list[int], index: int) -> bool:
+        together, their_options = step_of([*indices, index])
+        is_alike = kind_of(together[0].q.like) == kind_of(together[-1].q.like)
+        return is_alike and fits_one_step(together, shape, their_options)
+
+    steps: list[list[int]] = []
+    for index in sorted(range(len(works)), key=lambda index: works[index].q.shape[0]):
+        if steps and may_join(steps[-1], index):
+            steps[-1].append(index)
+        else:
+            steps.append([index])
+    results: dict[int, tuple[Any, Any]] = {}
+    for indices in steps:
+        together, their_options = step_of(indices)
+        if len(indices) == 1:
+            results[indices[0]] = attend(driver, shape, together[0], their_options)
+        else:
+            out, lse = driver.step(together, their_options)
+            for index, rows in zip(indices, token_spans(together), strict=True):
+                results[index] = out[rows], None if lse is None else lse[rows]
+    return [results[index] for index in range(len(works))]
+
+
+def token_spans(works: list[Work]) -> list[slice]:
+    """Returns each work's part of their step's result."""
+    bounds = itertools.accumulate((work.q.shape[0] for work in works), initial=0)
+    return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
 
 def query_slices(

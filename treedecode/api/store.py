@@ -1,6 +1,5 @@
 """The public interface that `Engine` and `Client` share."""
 
-import itertools
 import threading
 from typing import Any, TypeVar
 
@@ -142,8 +141,7 @@ def _unstack(what: str, arrays: Any) -> list[Tensor]:
 def _split_by_sequence(result: Any, works: list[Work], stacked_q: Any) -> Any:
     if stacked_q is not None:
         return result.reshape(len(works), -1, *result.shape[1:])
-    bounds = itertools.accumulate((work.q.shape[0] for work in works), initial=0)
-    return [result[start:stop] for start, stop in itertools.pairwise(bounds)]
+    return [result[span] for span in slicing.token_spans(works)]
 
 
 def _stack_results(results: tuple[Any, ...], stacked_q: Any, float32: bool) -> Any:

@@ -7,12 +7,20 @@ import numpy as np
 from ..api.geometry import MAX_TOKENS, shape_of
 from ..api.tensors import Tensor
 from ..cache.record import Record
+from ..cache.sharing import Prefix, may_share, sharing_hints
 from ..kernels.abi import PAGE_TOKENS
 from ..signals import deferred
 from .backend import Entries
 from .captured import ENTRY
 
-LOCAL_TOKENS, LENGTH, SIGNATURE, RESERVED, OWNER = 5, 6, 9, 11, 12  # These are 32-bit words of a `TableEntry`.
+LOCAL_TOKENS, LENGTH, SIGNATURE, RESERVED, OWNER, SHARING = (
+    5,
+    6,
+    9,
+    11,
+    12,
+    13,
+)  # These are 32-bit words of a `TableEntry`.
 
 
 class Plan:
@@ -35,6 +43,8 @@ class Plan:
         self.layers_run: set[int] = set()
         self.layers_captured: set[int] = set()
         self.captured_windows: dict[int, int] = {}
+        self._hints: np.ndarray | None = None  # They say which pages the slots share, by slot and group of layers.
+        self.captures_sharing = True  # Looking for shared pages takes two more kernels in each layer of a graph.
         self.entries: Entries | None = None  # Graphs read the table from here.
         self.captured_array: Tensor | None = None  # They run on the current stream of its library.
 
@@ -57,6 +67,8 @@ class Plan:
         first, tokens, growth = record.shards[0], self.tokens[slot], self._growth[slot]
         length, limit = first.length, MAX_TOKENS
         growth[:] = 0
+        if (sequence, length) != (self.sequences[slot], self.lengths[slot]):
+            self._hints = None
         for group, shard in enumerate(record.shards[: len(growth)]):  # Only spilled layers make more, never in a graph.
             offset = (slot * len(growth) + group) * ENTRY.size
             ENTRY.pack_into(self.table.data, offset, *shard.fields(length), shard.blocks.stride, length + tokens, 0, 0)
@@ -75,7 +87,21 @@ class Plan:
         self.layers_run, self.ran_eagerly, self.is_open = set(), False, True
         if self.entries:
             self.table[..., SIGNATURE], self.table[..., OWNER] = self.signature, self.entries.owner
+            if self._hints is None:
+                self._hints = np.transpose([self._find_hints(group) for group in range(self.table.shape[1])])
+            self.table[..., SHARING] = self._hints
             self.entries.write(self.table.tobytes())
+
+    @property
+    def shares_pages(self) -> bool:
+        """Whether the open plan would gain from a graph that `captures_sharing`."""
+        return self._hints is not None and bool(self._hints.any())
+
+    def _find_hints(self, group: int) -> list[int]:
+        shards, none = [record.shards[group] for record in self.records], [0] * len(self.records)
+        if not may_share(shards, none):
+            return none
+        return sharing_hints(list(map(Prefix.of, shards, none, self.lengths)), shards[0].layout) or none
 
     def close(self) -> int | None:
         """Returns a layer that was not run, if there is one. If none was run eagerly, a replay is assumed."""

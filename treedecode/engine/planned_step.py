@@ -95,11 +95,11 @@ class PlannedStep:
         return (out, lse) if parsed.return_lse else out
 
     def _run_in_slices(self, works: list[Work], options: Options) -> tuple[Any, Any]:
-        shape, starts, results = self._plan.shapes[works[0].layer], self._plan.starts, []
-        for slot, work in enumerate(works):
+        shape, starts = self._plan.shapes[works[0].layer], self._plan.starts
+        for work in works:
             for start in range(0, work.new_tokens, shape.chunk_tokens):
                 self._core.store_planned(self._plan, work, start, start + shape.chunk_tokens)
-            results.append(slicing.attend(_StoredSlots(self), shape, work, options.only(slot)))
+        results = slicing.attend_each(_StoredSlots(self), shape, works, options)
         if len(works) == 1:
             return results[0]
         like, rows = works[0].q.like, (starts[-1], works[0].q.shape[1])

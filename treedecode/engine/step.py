@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..api.driver import Work
 from ..api.options import Options
 from ..api.slicing import query_slices
+from ..api.tensors import Tensor
 from ..cache.shard import Shard
 
 NO_ENTRY = (0, 0, 0)
@@ -22,6 +23,11 @@ class Slot:
     def __init__(self, work: Work, shard: Shard, row: int, length: int, entry: tuple[int, int, int] = NO_ENTRY) -> None:
         self.work, self.shard, self.row, self.length, self.entry = work, shard, row, length, entry
 
+    def with_queries(self, q: Tensor) -> "Slot":
+        old = self.work
+        work = Work(old.sequence, old.layer, q, old.k, old.v, old.at, old.later)
+        return Slot(work, self.shard, self.row, self.length, self.entry)
+
 
 class Step:
     """The arrays hold only this rank's heads. With `gathers_heads`, the result is to have those of all ranks.
@@ -29,7 +35,19 @@ class Step:
     Ranks compare `signature` as they merge, and so notice when they have made different calls.
     """
 
-    __slots__ = ("gathers_heads", "heads", "layout", "mesh", "options", "q", "signature", "slots", "tokens")
+    __slots__ = (
+        "gathers_heads",
+        "head_rows",
+        "heads",
+        "layout",
+        "mesh",
+        "options",
+        "planned_hints",
+        "q",
+        "signature",
+        "slots",
+        "tokens",
+    )
 
     tokens: int
     heads: int
@@ -37,10 +55,14 @@ class Step:
     def __init__(self, slots: list[Slot], options: Options, signature: int = 0, gathers_heads: bool = False) -> None:
         self.slots, self.options, self.signature, self.gathers_heads = slots, options, signature, gathers_heads
         self.q, self.layout = slots[0].work.q, slots[0].shard.layout  # Results take the type of this first array.
+        self.planned_hints: bool | None = None  # A planned step's graph says whether its entries' hints are to be read.
         self.mesh = slots[0].shard.placement.mesh
         self.tokens, self.heads, _ = self.q.shape
+        group = self.heads // self.layout.kv_heads
+        self.head_rows: tuple[int, ...] = (self.tokens * group,)  # These are each slot's query rows per KV head.
         if len(slots) > 1:
-            self.tokens = sum([slot.work.q.shape[0] for slot in slots])
+            tokens = [slot.work.q.shape[0] for slot in slots]
+            self.tokens, self.head_rows = sum(tokens), tuple([count * group for count in tokens])
 
     @property
     def slot(self) -> Slot:

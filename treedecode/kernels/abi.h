@@ -6,6 +6,9 @@
 #define PAGE_TILES (PAGE_TOKENS / TILE_TOKENS)
 #define BLOCK_BYTES 65536  // A block is the unit of allocation, and holds a whole number of tiles.
 
+#define STEP_SEQUENCES 128
+#define SHARED_LEVELS 4  // A GPU finds this many nested prefixes of a sequence.
+
 #define STRIPES 128  // Page p of a reproducible sequence belongs to stripe p % STRIPES, which is summed separately.
 
 // A state row is the numerator, padded with zeros, followed by these words.
@@ -53,7 +56,7 @@ typedef struct {
   int blocks_stride;  // The block tables of those layers lie this many entries apart.
   int reserved;       // A replay fails if it would grow the length beyond this.
   unsigned owner;     // Entries are reused, so a replay fails unless its work names this owner.
-  int unused;
+  int sharing;        // A planned step's hint of which pages its sequences share; see cache/sharing.py.
 } TableEntry;
 
 // If an owner has this bit, each replay advances its entries. Otherwise the host writes them before each replay.
@@ -116,6 +119,7 @@ typedef struct {
   float* states;
   float* partials;     // two slots per thread block
   unsigned* counters;  // one per thread block and one more; all zero between launches
+  char* runs;          // the `RunPlan` of runs.cuh, if the prefill kernel has covered some of a batch's pages
   int group;           // query heads per KV head
   float inverse_group;
 } Targets;

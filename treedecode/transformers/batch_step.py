@@ -27,8 +27,12 @@ class BatchStep:
         self._step = PlannedStep(rank_of(engine), cache.sequences[0], [1] * slots, all_heads=True)
         with torch.inference_mode(False):  # Otherwise only calls in inference mode could fill it.
             self.inputs = torch.zeros((2, slots, 1), dtype=torch.long, device=cache.model.device)
-        self.graph: Any = None
+        self._graphs: dict[bool, tuple[Any, Any]] = {}  # They come with their logits, and by whether they share pages.
         self.fused: Callable[..., Any] | None = None  # The graph reads tensors that this holds.
+
+    @property
+    def has_graph(self) -> bool:
+        return bool(self._graphs)
 
     def __call__(self, seqs: list[Sequence]) -> Any:
         """Returns the logits [slots, vocabulary]. With a graph, the next call overwrites them."""
@@ -36,10 +40,11 @@ class BatchStep:
         states.slots(self.slots)
         changing_states = states.in_slots(seqs)
         with self._step.plan(seqs) as lengths, changing_states:
-            if not self.graph:
+            if not self._graphs:
                 return self._run(lengths[0])
-            self.graph.replay()
-            return self._logits
+            graph, logits = self._graphs[self._step._plan.shares_pages]
+            graph.replay()
+            return logits
 
     def _attend(self, layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
         return self._step.run(q[:, 0], k[:, 0], None if v is None else v[:, 0], layer, **options)[:, None]
@@ -62,19 +67,22 @@ class BatchStep:
         stream, fused = torch.cuda.Stream(self._model.device), fused_model(self._model, ranks, self.slots)
         if reason := None if fused else ranks.first_problem(_model_obstacle(cache, stream, self.slots)):
             return reason
-        graph = torch.cuda.CUDAGraph()
         cache.resuming.states.slots(self.slots)
+        graphs, pool = {}, torch.cuda.graph_pool_handle()
         with torch.cuda.stream(torch.cuda.current_stream()):  # A failed capture would leave its own stream current.
             try:
-                with torch.no_grad(), torch.cuda.graph(graph, stream=stream):
-                    if fused:
-                        self._logits = fused(self.inputs[0], self.inputs[1], self._attend)
-                    else:
-                        self._logits = as_in_a_graph(self._model, lambda: self._run(cache.length))
+                for shares_pages in (False, True)[: self.slots]:
+                    self._step._plan.captures_sharing, graph = shares_pages, torch.cuda.CUDAGraph()
+                    with torch.no_grad(), torch.cuda.graph(graph, pool, stream):
+                        if fused:
+                            logits = fused(self.inputs[0], self.inputs[1], self._attend)
+                        else:
+                            logits = as_in_a_graph(self._model, lambda: self._run(cache.length))
+                    graphs[shares_pages] = graph, logits
             except (RuntimeError, InvalidRequest) as error:
                 reason = f"its capture failed ({str(error).splitlines()[0]})"
         if not (reason := ranks.first_problem(reason)):
-            self.graph, self.fused = graph, fused
+            self._graphs, self.fused = graphs, fused
         return reason
 
 

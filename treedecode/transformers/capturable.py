@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .cleanup import Result, with_cleanup
-from .norms import with_fused_norms
+from .shortcuts import with_shortcuts
 
 SETTINGS = {
     "_experts_implementation": "batched_mm",  # The other ways to run experts ask the GPU which ones were chosen.
@@ -18,6 +18,6 @@ def as_in_a_graph(model: Any, call: Callable[[], Result]) -> Result:
 
     def switch_and_call() -> Result:
         config.update({name: SETTINGS[name] for name in stock})
-        return with_fused_norms(model, call)
+        return with_shortcuts(model, call)
 
     return with_cleanup(switch_and_call, lambda: config.update(stock))

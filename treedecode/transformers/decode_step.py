@@ -95,4 +95,4 @@ def make_step(cache: ShardedCache, graph: bool) -> EagerStep:
         log.warning("decoding eagerly, without a CUDA graph: %s", reason)
     elif wants_graph:
         log.info("decoding in a CUDA graph%s", ", with the fused step" if step.fused else "")
-    return (RunningAhead if step.graph and can_run_ahead(cache, engine) else EngineStep)(cache, step)
+    return (RunningAhead if step.has_graph and can_run_ahead(cache, engine) else EngineStep)(cache, step)

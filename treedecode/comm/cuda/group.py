@@ -7,7 +7,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ...kernels import abi
-from ...kernels.cuda.combine import ITEM_BYTES, MergeStates, PackAddends, from_row
+from ...kernels.cuda.combine import ITEM_BYTES, MoveStates, PackAddends, from_row
 from ...kernels.cuda.launch import call_on_host
 from ...tracing import traced
 from ..host import HostGroup
@@ -33,7 +33,7 @@ class GpuGroup:
     def __init__(self, host: HostGroup, proxy: HostProxy) -> None:
         self._proxy = proxy
         self.nccl: Nccl | None = None
-        self.host, self._one_node, self._finish = host, host.topology.nodes == 1, MergeStates()
+        self.host, self._one_node, self._finish = host, host.topology.nodes == 1, MoveStates()
         self._slot, self._result = map_to_gpu(host.slot), map_to_gpu(host.result)
         self.use(None)
 

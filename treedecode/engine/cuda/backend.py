@@ -1,5 +1,6 @@
 """Runs steps on a GPU: chooses the kernels, merges over the shards, and hands back the results."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,8 @@ from ...errors import InvalidRequest
 from ...kernels import abi
 from ...kernels.cpu import attend as cpu_kernels
 from ...kernels.cuda.attend import Attention
+from ...kernels.cuda.choice import Path, choose_path
+from ...kernels.cuda.variants import uses_tensor_cores
 from ...kernels.layout import Layout
 from ...settings import Settings
 from ..backend import Backend, Entries
@@ -31,6 +34,7 @@ from .device import Device
 from .entries import EntryPool
 from .memory import GpuMemory
 from .prefill import Prefill
+from .runs import find_sharing, runs_for
 from .streams import Streams
 from .striping import GpuStripedAttention
 
@@ -59,6 +63,9 @@ class CudaBackend(Backend):
         self._decode = Decode(self.attention, self.memory, self.arrays, self.streams)
         self._prefill = Prefill(self._decode, merges=mixed.ranks.size > 1)
         self._striped = GpuStripedAttention(self, self._decode)
+        self._path = functools.lru_cache(1024)(
+            functools.partial(choose_path, self.attention.gpu, self.attention.portable)
+        )
 
     def enter(self, tensor: Tensor | None) -> None:
         self.gpu.enter()
@@ -105,36 +112,42 @@ class CudaBackend(Backend):
         return self._entries.take(count, initial)
 
     def takes_whole(self, work: Work, layout: Layout, options: Options) -> bool:
-        return _is_on_gpu(work, options) and self._prefill.suits(work.q.shape[0] * work.q.shape[1], layout)
+        head_rows = work.q.shape[0] * work.q.shape[1] // layout.kv_heads
+        return _is_on_gpu(work, options) and self._path(layout, (head_rows,), False) is Path.PREFILL
 
     def writes_weights(self, work: Work, layout: Layout, options: Options) -> bool:
-        return _is_on_gpu(work, options) and self._prefill.has_kernel(layout)
+        has_kernel = uses_tensor_cores(layout, self.attention.gpu, self.attention.portable)
+        return has_kernel and max(layout.stored_dims) <= abi.WIDE_DIM and _is_on_gpu(work, options)
 
     def store(self, shard: Shard, row: int, length: int, k: Tensor, v: Tensor) -> None:
         self._decode.store(shard, row, length, k, v)
 
     def run(self, step: Step) -> tuple[Any, Any]:
-        attention: Decode | Prefill | GpuStripedAttention = self._decode
         q, layout, shards = step.q, step.layout, self.groups.of[self.axes[step.mesh].shards]
-        if layout.striped:
-            attention = self._striped
-        elif len(step.slots) == 1 and not self.capturing and self._prefill.suits(step.tokens * step.heads, layout):
-            attention = self._prefill
+        hints = find_sharing(step) if len(step.slots) > 1 else None
+        path, attention = self._path(layout, step.head_rows, hints is not None), self._decode.run
+        if path is not Path.DECODE:
+            attention = self._attention_on(path, step, hints)
         if self.mesh.has_spares and self.needs_spares(step):  # They finish on the host, and all must round alike.
             return self._finish_on_host(step, attention, self.groups.of[self.mixed.shards])
-        if shards and attention is self._decode and not (q.on_gpu or step.gathers_heads):
+        if shards and path in (Path.DECODE, Path.RUNS) and not (q.on_gpu or step.gathers_heads):
             return self._finish_on_host(step, attention, shards)
         out, lse, output = self.arrays.results(q, (step.tokens, step.heads, layout.value_dim), step.options.return_lse)
-        attention.run(step, shards, output)
+        attention(step, shards, output)
         if step.gathers_heads:
             out, lse, _ = self._gather_heads_on_gpu(step, output)
         if isinstance(q, GpuTensor):
             return (out if q.source is q.like else cast_like(q.like, out)), lse
         return self._wait_for(q, out, lse)
 
+    def _attention_on(self, path: Path, step: Step, hints: list[int] | None) -> Callable[..., None]:
+        if path is Path.RUNS:
+            return functools.partial(self._decode.run, runs=runs_for(self._prefill, step, hints))
+        return self._prefill.run if path is Path.PREFILL else self._striped.run
+
     def _finish_on_host(self, step: Step, attention: Any, shards: GpuGroup | None) -> tuple[Any, Any]:
         assert shards
-        attention.run(step, shards, abi.NO_OUTPUT)
+        attention(step, shards, abi.NO_OUTPUT)
         states = shards.merge_to_host(self.streams.current, step.tokens * step.heads, step.layout.state_width)
         return self.deliver_from_host(
             step, self.mixed, *cpu_kernels.finish(step.layout, states, step.tokens, step.heads)

@@ -9,7 +9,7 @@ from ...api.tensors import Tensor
 from ...cache.shard import Shard
 from ...comm.cuda.group import GpuGroup
 from ...kernels import abi
-from ...kernels.cuda.attend import Attention
+from ...kernels.cuda.attend import Attention, Runs
 from ...kernels.cuda.variants import NO_HOOKS, Hooks
 from ...kernels.cuda.weights import WeightsKernel
 from ...tracing import traced
@@ -37,16 +37,25 @@ class Decode:
             fields = store_fields(self.memory.address, shard, row, length, k, v, self.arrays.locate)
             self.kernels.store(self.streams.current, shard.layout, *fields, count)
 
-    def run(self, step: Step, group: GpuGroup | None, output: Fields) -> None:
+    def store_new_tokens(self, step: Step) -> None:
+        if tokens := step.slot.work.new_tokens:
+            (work,), stream = work_fields(step.slots, self.arrays.locate), self.streams.current
+            self.kernels.store(stream, step.layout, step_fields(self.memory.address, step), work, tokens)
+
+    def run(self, step: Step, group: GpuGroup | None, output: Fields, runs: Runs | None = None) -> None:
         """Writes finished rows to `output`. With NO_OUTPUT this rank's states are left for the group to merge."""
-        self.attend(step, group.states_address if group else 0, output)
+        self.attend(step, group.states_address if group else 0, output, runs=runs)
         if group and output != abi.NO_OUTPUT:
             group.merge(self.streams.current, step.tokens * step.heads, step.layout.state_width, output)
 
     @traced
-    def attend(self, step: Step, states: int, output: Fields = abi.NO_OUTPUT, stripes: int = 0) -> None:
+    def attend(
+        self, step: Step, states: int, output: Fields = abi.NO_OUTPUT, stripes: int = 0, runs: Runs | None = None
+    ) -> None:
         """Writes state rows to the address `states` or, if that is 0, finished rows to `output`."""
         options, group = step.options, step.heads // step.layout.kv_heads
+        if runs:
+            step = self.with_queries_uploaded(step)
         self.kernels.attend(
             self.streams.current,
             self.streams.capturing,
@@ -56,11 +65,19 @@ class Decode:
             work_fields(step.slots, self.arrays.locate),
             [masking_fields(masking) for masking in options.maskings] if options.maskings else [],
             group,
-            tuple([slot.work.q.shape[0] * group for slot in step.slots]),
+            step.head_rows,
             output,
             states,
             stripes,
+            runs,
         )
+
+    def with_queries_uploaded(self, step: Step) -> Step:
+        """Every task of a prefill kernel reads its queries, which would be slow across PCIe."""
+        if all(slot.work.q.on_gpu for slot in step.slots):
+            return step
+        slots = [slot.with_queries(self.arrays.upload(slot.work.q)) for slot in step.slots]
+        return Step(slots, step.options, step.signature)
 
     def weights(self, step: Step, lse: Tensor, start: int, stop: int, hidden: int) -> np.ndarray:
         found, (address, *_) = self.arrays.pinned((step.tokens, step.heads, stop - start), FLOAT32)

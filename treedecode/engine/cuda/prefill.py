@@ -1,103 +1,109 @@
-"""A GPU rank's attention for many query rows of one sequence. With several shards it goes in slices, and each slice
-is merged on a second stream while the next one is computed."""
+"""A GPU rank's attention for many query rows of one sequence. With several shards a long call goes in slices, and each
+slice is merged on a second stream while the next one is computed."""
 
 import functools
 
 import cupy
 from cupy.cuda import runtime
 
-from ...api.tensors import GpuTensor
+from ...api.tensors import GpuTensor, Tensor
 from ...comm.cuda.group import GpuGroup
 from ...kernels import abi
-from ...kernels.cuda.combine import MergeStates, from_row
-from ...kernels.cuda.prefill import PrefillKernel, choose_prefill, choose_splits, choose_weight_splits, choose_weights
-from ...kernels.cuda.variants import Hooks, uses_tensor_cores
+from ...kernels.cuda.combine import from_row
+from ...kernels.cuda.launch import beside_capture
+from ...kernels.cuda.prefill import PrefillKernel
+from ...kernels.cuda.prefill_variants import choose_prefill, choose_splits, choose_weight_splits, choose_weights
+from ...kernels.cuda.variants import Hooks
 from ...kernels.layout import Layout, divide_up
 from ..fields import Fields, masking_fields, step_fields, work_fields
-from ..step import Slot, Step
+from ..step import NO_ENTRY, Step
 from .decode import Decode, hooks_for
 
-SCRATCH_BYTES = 24 << 20  # This holds the states of one slice's splits.
-MOST_DECODE_ROWS = 32  # A KV head with more query rows than this goes to the prefill kernels.
+# This holds the states of one slice's splits, or those of a batch's runs at every level.
+SCRATCH_BYTES = (abi.SHARED_LEVELS + 4) * abi.STEP_STATE_BYTES
+PLANNED_TOKENS = 1 << 15  # A planned step's graph knows no length, and divides its work as for this one.
+CAPTURED = 2  # Graphs have the third scratch memory to themselves.
 
 
 def _seen_pages(step: Step) -> int:
-    length = step.slot.length + step.slot.work.new_tokens
+    slot = step.slot
+    length = slot.length + slot.work.new_tokens
+    if slot.entry != NO_ENTRY:
+        length = max(slot.length, slot.shard.reserved) or PLANNED_TOKENS
     tokens = min(length, step.tokens + (step.options.window or length))
-    return divide_up(tokens, abi.PAGE_TOKENS * step.slot.shard.placement.period)
+    return divide_up(tokens, abi.PAGE_TOKENS * slot.shard.placement.period)
 
 
 class Scratch:
-    """A slice's states, between the kernel that computes them and the one that takes them away."""
+    """States, between the kernel that computes them and the one that takes them away."""
 
     def __init__(self) -> None:
-        self.memory = cupy.cuda.Memory(SCRATCH_BYTES)
+        with beside_capture():
+            self.memory = cupy.cuda.Memory(SCRATCH_BYTES)
         self.written, self.read = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
 
 
 class Prefill:
     def __init__(self, decode: Decode, merges: bool) -> None:
         self._decode, self._gpu, self._streams = decode, decode.kernels.gpu, decode.streams
-        self._scratch = [Scratch() for _ in range(2 if merges else 1)]
+        self._scratch = {index: Scratch() for index in range(2 if merges else 1)}
         self._merging = cupy.cuda.Stream(non_blocking=True, priority=-1)
         self._merged = cupy.cuda.Event(disable_timing=True)
-        self._merge = functools.cache(MergeStates)
         self.kernel = functools.cache(self._new_kernel)
 
-    def has_kernel(self, layout: Layout) -> bool:
-        is_wide = max(layout.stored_dims) > abi.WIDE_DIM
-        return uses_tensor_cores(layout, self._gpu, self._decode.kernels.portable) and not is_wide
+    def _new_kernel(self, layout: Layout, hooks: Hooks, runs: bool = False, weights: bool = False) -> PrefillKernel:
+        variant = choose_weights(layout) if weights else choose_prefill(layout, self._gpu, hooks)
+        memory = self._decode.memory
+        return PrefillKernel(self._gpu, variant, layout, hooks, runs, memory.address, memory.capacity)
 
-    def suits(self, rows: int, layout: Layout) -> bool:
-        return rows > MOST_DECODE_ROWS * layout.kv_heads and self.has_kernel(layout)
+    def scratch(self) -> Scratch:
+        if self._streams.capturing and CAPTURED not in self._scratch:
+            self._scratch[CAPTURED] = Scratch()
+        return self._scratch[CAPTURED if self._streams.capturing else 0]
 
-    def _new_kernel(self, layout: Layout, hooks: Hooks, weights: bool = False) -> PrefillKernel:
-        variant, memory = choose_weights(layout) if weights else choose_prefill(layout, self._gpu), self._decode.memory
-        return PrefillKernel(self._gpu, variant, layout, hooks, memory.address, memory.capacity * abi.BLOCK_BYTES)
-
-    def _launch(self, step: Step, splits: int, output: Fields, states: int, weights: bool = False) -> None:
-        (work,), masking = work_fields(step.slots), masking_fields(step.options.masking)
-        fields = *step_fields(self._decode.memory.address, step), *work, *masking
-        kernel, group = self.kernel(step.layout, hooks_for(step.options), weights), step.heads // step.layout.kv_heads
-        kernel.launch(self._streams.current, fields, step.tokens, group, splits, output, states)
+    def _launch(self, kernel: PrefillKernel, step: Step, splits: int, output: Fields, states: int) -> None:
+        (work,), masking = work_fields(step.slots, _address_on_gpu), masking_fields(step.options.masking)
+        counter = self._decode.kernels.scratch[self._streams.capturing].counters
+        fields = *step_fields(self._decode.memory.address, step), *work, *masking, *output, states, counter
+        group = step.heads // step.layout.kv_heads
+        kernel.launch(self._streams.current, fields, step.tokens, group, splits, _seen_pages(step))
 
     def weights(self, step: Step, lse: GpuTensor, out: GpuTensor) -> None:
-        kv_heads = step.layout.kv_heads
-        splits = choose_weight_splits(self._gpu, step.tokens * step.heads // kv_heads, kv_heads, _seen_pages(step))
-        self._launch(step, splits, (out.fields[0], lse.fields[0], out.fields[-1], step.slot.length), 0, weights=True)
+        kernel = self.kernel(step.layout, hooks_for(step.options), weights=True)
+        splits = choose_weight_splits(self._gpu, kernel.units(*step.head_rows), _seen_pages(step))
+        self._launch(kernel, step, splits, (out.fields[0], lse.fields[0], out.fields[-1], step.slot.length), 0)
 
     def run(self, step: Step, group: GpuGroup | None, output: Fields) -> None:
         """Writes finished rows to `output`. With NO_OUTPUT the states must fit one step, and are left for the group."""
-        slot, width, stream = step.slot, step.layout.state_width, self._streams.current
-        if slot.work.k and slot.work.v:
-            self._decode.store(slot.shard, slot.row, slot.length, slot.work.k, slot.work.v)
-        work = slot.work.queries_only(self._decode.arrays.upload(step.q))
-        stored = Step(
-            [Slot(work, slot.shard, slot.row, slot.length + slot.work.new_tokens)], step.options, step.signature
-        )
-        if group:
-            self._run_in_slices(stored, group, output)
+        rows, width, stream = step.tokens * step.heads, step.layout.state_width, self._streams.current
+        kernel, is_on_gpu = self.kernel(step.layout, hooks_for(step.options)), step.q.on_gpu
+        step = self._decode.with_queries_uploaded(step)
+        self._decode.store_new_tokens(step)
+        if group and 4 * rows * width > abi.STEP_STATE_BYTES:
+            self._run_in_slices(kernel, step, group, output)
             return
-        splits, states = self._splits(step.tokens, stored), self._scratch[0].memory.ptr
-        direct = splits == 1 and step.q.on_gpu  # The kernel's own narrow stores would be slow across PCIe.
-        self._launch(stored, splits, output, 0 if direct else states)
+        splits, states = self._splits(kernel, step, step), self.scratch().memory.ptr
+        direct = splits == 1 and is_on_gpu and not group  # The kernel's own narrow stores would be slow across PCIe.
+        self._launch(kernel, step, splits, output, 0 if direct else states)
         if not direct:
-            self._merge()(stream, states, step.tokens * step.heads, width, output, parts=splits)
+            merged = group.states_address if group else 0
+            self._decode.kernels.merge_splits(stream, states, splits, rows, width, output, merged)
+        if group and output != abi.NO_OUTPUT:
+            group.merge(stream, rows, width, output)
 
-    def _splits(self, tokens: int, step: Step) -> int:
-        rows, kv_heads = tokens * step.heads, step.layout.kv_heads
-        most = SCRATCH_BYTES // (4 * rows * step.layout.state_width)
-        return choose_splits(self._gpu, rows // kv_heads, kv_heads, _seen_pages(step), most)
+    def _splits(self, kernel: PrefillKernel, step: Step, part: Step) -> int:
+        most = SCRATCH_BYTES // (4 * part.tokens * part.heads * step.layout.state_width)
+        return choose_splits(self._gpu, step.layout, kernel.units(*part.head_rows), _seen_pages(step), most)
 
-    def _run_in_slices(self, step: Step, group: GpuGroup, output: Fields) -> None:
+    def _run_in_slices(self, kernel: PrefillKernel, step: Step, group: GpuGroup, output: Fields) -> None:
         stream, parts = self._streams.current, list(step.slices(abi.STEP_STATE_BYTES // (4 * step.layout.state_width)))
-        splits = self._splits(parts[0][1].tokens, step)
+        splits = self._splits(kernel, step, parts[0][1])
         # Between nodes a merge holds up the host, so the next slice is queued first.
         for index in range(len(parts) + 1):
             if index < len(parts):
                 scratch = self._scratch[index % 2]
                 runtime.streamWaitEvent(stream, scratch.read.ptr)
-                self._launch(parts[index][1], splits, output, scratch.memory.ptr)
+                self._launch(kernel, parts[index][1], splits, output, scratch.memory.ptr)
                 runtime.eventRecord(scratch.written.ptr, stream)
             if index:
                 tokens, part = parts[index - 1]
@@ -106,13 +112,17 @@ class Prefill:
         runtime.streamWaitEvent(stream, self._merging.record(self._merged).ptr)
 
     def _merge_slice(self, part: Step, group: GpuGroup, scratch: Scratch, splits: int, output: Fields) -> None:
-        rows, width = part.tokens * part.heads, part.layout.state_width
+        rows, width, stream = part.tokens * part.heads, part.layout.state_width, self._merging.ptr
         self._merging.wait_event(scratch.written)
-        self._merge()(self._merging.ptr, scratch.memory.ptr, rows, width, output, group.states_address, splits)
+        self._decode.kernels.merge_splits(stream, scratch.memory.ptr, splits, rows, width, output, group.states_address)
         self._merging.record(scratch.read)
-        if output != abi.NO_OUTPUT:
-            group.merge(self._merging.ptr, rows, width, output)
+        group.merge(stream, rows, width, output)
 
     def close(self) -> None:
         self._scratch.clear()
         del self.kernel
+
+
+def _address_on_gpu(tensor: Tensor) -> Fields:
+    """The kernel does not read the new tokens, so those on the host need no address."""
+    return tensor.fields if tensor.on_gpu else abi.NO_ARRAY

@@ -60,7 +60,9 @@ class Plans(Rank):
         if plan.gathers_heads:
             options = keep_own_heads(slots, options)
         signature = signature_of(options, (layer, 0 if backend.capturing else plan.signature, *works[0].q.shape))
-        result = backend.run(Step(slots, options, signature, plan.gathers_heads))
+        step = Step(slots, options, signature, plan.gathers_heads)
+        step.planned_hints = plan.captures_sharing if backend.capturing else None
+        result = backend.run(step)
         if backend.capturing:
             plan.layers_captured.add(layer)
             if plan.geometry.retain and options.window:

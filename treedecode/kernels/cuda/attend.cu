@@ -2,6 +2,7 @@
 // merge across ranks happens afterwards. This file is compiled for a layout, for the attention variants in use, and for
 // the fields of a `Variant` of variants.py.
 #include "recompute.cuh"
+#include "runs.cuh"
 #if STRIPED
 #include "schedule_striped.cuh"
 #elif MAX_BATCH == 1
@@ -38,8 +39,8 @@ DEVICE void load_queries(const Parameters& parameters, const Segment& segment) {
     if (lane_index()) continue;
     queries.rows[row] = row_for(scene_of(parameters, segment.sequence, 0), token, head);  // This needs no length.
     queries.target[row] = work.first_row + token * step.q_heads + head;
-    if (STRIPED) queries.target[row] += blockIdx.x * work.query_tokens * step.q_heads;
-    bool has_sinks = step.sinks.data && !(STRIPED && blockIdx.x);
+    if (LEAVES_SPLITS) queries.target[row] += blockIdx.x * work.query_tokens * step.q_heads;
+    bool has_sinks = step.sinks.data && !(LEAVES_SPLITS && blockIdx.x);
     if (SINKS) queries.sink[row] = has_sinks ? vector_number(&step.sinks, head) : minus_infinity();
   }
   UNROLL for (int i = 0; i < EACH; i++)
@@ -129,7 +130,7 @@ DEVICE void repair_states(const Parameters& parameters, int turn, float* states)
   if (!masked_tiles_have_non_finite(for_each_tile)) return;
 #pragma unroll 1
   for (int row = 0; row < segment.rows; row++)
-    recompute_row<TENSOR_CORES>(scene, queries.rows[row], for_each_tile, [&](int dim, const State& state) {
+    recompute_row<TENSOR_CORES>(scene, scene.work->q, queries.rows[row], for_each_tile, [&](int dim, State state) {
       store_state(states + row * STATE_WIDTH, VALUE_DIM, dim, state);
     });
 }
@@ -161,6 +162,7 @@ DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed)
         prefetch_tile(find_tile(parameters, segment, tile + stride));
     });
   }
+  if (LEAVES_SPLITS && !STRIPED) let_next_kernel_start();
   float* states = (float*)warp_states + warp_index() * UNIT_FLOATS;
   attention.store(states);
   repair_states(parameters, turn, states);
@@ -210,7 +212,10 @@ DEVICE void merge_segment(const Parameters& parameters, const Segment& segment) 
       [](int warp, int row, int dim) {
         return load_state((float*)warp_states + warp * UNIT_FLOATS + row * STATE_WIDTH, VALUE_DIM, dim);
       },
-      [&](int row, int dim, const State& state) {
+      [&](int row, int dim, State state) {
+        if (AFTER_RUNS)  // The unit's blocks share out the states that the prefill kernel has left.
+          state = merge_runs(state, *(const RunPlan*)targets.runs, segment.sequence, segment.head,
+                             segment.first_row + row, dim, segment.split, segment.splits);
         if (__builtin_expect(segment.splits > 1, 1)) store_state(partial(segment.split, row), VALUE_DIM, dim, state);
         else deliver(row, dim, state);
       });
@@ -227,9 +232,7 @@ DEVICE void merge_segment(const Parameters& parameters, const Segment& segment) 
 
 // The last block to have read the table entries advances them. One warp calls this.
 DEVICE void advance_entries(const Parameters& parameters) {
-  unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
-  bool last = lane_index() == 0 && atomicInc(parameters.targets.counters, others) == others;
-  if (!__any_sync(ALL_LANES, last)) return;
+  if (!__any_sync(ALL_LANES, lane_index() == 0 && is_last_reader(parameters.targets.counters))) return;
   for (int sequence = lane_index(); sequence < parameters.step.count; sequence += 32)
     advance_entry(parameters.works[sequence], schedule.shard(sequence));
 }
@@ -251,6 +254,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     merge_segment(parameters, schedule.segment(parameters, turn));
     if (MAX_BATCH > 1) __syncthreads();
   }
-  const Work& first = parameters.works[0];
-  if (first.entry_owner & ADVANCING && first.new_tokens && warp_index() == WARPS - 1) advance_entries(parameters);
+  if (advances_entry(parameters.works[0]) && warp_index() == WARPS - 1) advance_entries(parameters);
 }

@@ -24,5 +24,12 @@ struct Barrier {
   }
 };
 
+// Is true for one lane of a converged warp. Unlike a test of the lane's index, it lets the compiler see that.
+DEVICE bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Orders ordinary accesses to shared memory against those of the copy engine (TMA) and of wgmma.
 DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

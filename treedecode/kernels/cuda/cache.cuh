@@ -18,10 +18,21 @@ constexpr bool WIDE = KEY_DIM > 256 || VALUE_DIM > 256;  // A whole tile does no
 constexpr bool HALF_QUERIES = DTYPE != BFLOAT16;  // Tensor cores get float16, in which 8-bit codes are exact.
 static_assert(KEY_DIM % 16 == 0 && VALUE_DIM % 16 == 0 && BLOCK_TILES > 0);
 
+struct TilePlace {
+  int block;
+  unsigned offset;
+
+  DEVICE char* address(const Step& step) const { return step.pool + (long long)block * BLOCK_BYTES + offset; }
+};
+
 // `tile` counts a head's tiles within the shard.
-DEVICE char* tile_address(const Step& step, const int* blocks, int head, unsigned tile) {
+DEVICE TilePlace tile_place(const Step& step, const int* blocks, int head, unsigned tile) {
   unsigned index = (tile / PAGE_TILES * step.kv_heads + head) * PAGE_TILES + tile % PAGE_TILES;
-  return step.pool + (long long)__ldg(blocks + index / BLOCK_TILES) * BLOCK_BYTES + index % BLOCK_TILES * TILE_BYTES;
+  return {__ldg(blocks + index / BLOCK_TILES), index % BLOCK_TILES * TILE_BYTES};
+}
+
+DEVICE char* tile_address(const Step& step, const int* blocks, int head, unsigned tile) {
+  return tile_place(step, blocks, head, tile).address(step);
 }
 
 DEVICE int slot_position(const int* positions, unsigned slot) {

@@ -1,4 +1,4 @@
-// One kernel merges states among peer GPUs. The other merges a prefill's splits, or states that came through the host.
+// One kernel merges states among peer GPUs. The other passes on states that go through the host.
 // Both kernels give a thread four dims of a row.
 #include "state.cuh"
 
@@ -6,7 +6,7 @@ struct Parameters {
   Output output;  // It is used when `merged` is null.
   const float* states;
   float* merged;
-  int rows, width, parts, next_starts_early;  // `states` holds `parts` times `rows` rows.
+  int rows, width, next_starts_early, unused;
   Peers peers;
 };
 
@@ -25,14 +25,11 @@ DEVICE void deliver(const Parameters& parameters, int row, int dim, const State&
   else finish(parameters.output, row, dim, state);
 }
 
-extern "C" __global__ void merge_states(const __grid_constant__ Parameters parameters) {
+extern "C" __global__ void move_states(const __grid_constant__ Parameters parameters) {
   int dims = parameters.width - STATE_TRAILER;
   for_each_item(0, parameters.rows, dims / 4, [&](int row, int dim) {
     const float* first = parameters.states + row * parameters.width;
     State state = load_state_past_l1(first, dims, dim);
-#pragma unroll 4
-    for (int part = 1; part < parameters.parts; part++)
-      state = merge(state, load_state_past_l1(first + part * parameters.rows * parameters.width, dims, dim));
     deliver(parameters, row, dim, state, parameters.merged ? bits_of(first[dims + STATE_SIGNATURE]) : 0);
   });
 }

@@ -1,4 +1,4 @@
-"""Launches combine.cu, host_merge.cu, fold.cu and addends.cu."""
+"""Launches combine.cu, merge_splits.cu, host_merge.cu, fold.cu and addends.cu."""
 
 import struct
 from typing import Any
@@ -8,12 +8,13 @@ from ..folding import Fold
 from ..layout import divide_up
 from .compiler import SOURCES
 from .launch import Kernel, current_gpu
+from .variants import Gpu
 
 HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ4i"), struct.Struct(abi.PEERS)
 OUTPUT, FOLD = struct.Struct(abi.OUTPUT), struct.Struct(abi.FOLD)
 ADDENDS = struct.Struct(abi.ADDENDS + "QifI0q")
 HOST_MERGE = struct.Struct(abi.OUTPUT + "Q4iQQQq")
-THREADS = 256
+THREADS, SPLITS_PER_TEAM = 256, 9
 ITEM_BYTES = {code: abi.NUMPY_DTYPES[name].itemsize for name, code in abi.DTYPE_CODES.items() if "float" in name}
 
 
@@ -23,16 +24,28 @@ def from_row(output: tuple[int, ...], row: int) -> tuple[int, ...]:
     return address + row * value_dim * ITEM_BYTES[dtype], lse and lse + 4 * row, dtype, value_dim
 
 
-class MergeStates:
+class MoveStates:
     def __init__(self) -> None:
-        self._kernel = Kernel(current_gpu(), SOURCES / "combine.cu", "merge_states", {}, HEAD.size + PEERS.size)
+        self._kernel = Kernel(current_gpu(), SOURCES / "combine.cu", "move_states", {}, HEAD.size + PEERS.size)
+
+    def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], to: int = 0) -> None:
+        """Writes state rows to the address `to` or, if that is 0, finished rows to `output`."""
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, to, rows, width, 0, 0)
+        self._kernel.launch(stream, (divide_up(rows * width // 4, THREADS), 1, 1), THREADS)
+
+
+class MergeSplits:
+    def __init__(self, gpu: Gpu) -> None:
+        self._kernel = Kernel(gpu, SOURCES / "merge_splits.cu", "merge_splits", {}, HEAD.size)
 
     def __call__(
-        self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], merged: int = 0, parts: int = 1
+        self, stream: int, states: int, splits: int, rows: int, width: int, output: tuple[int, ...], merged: int
     ) -> None:
-        """Writes state rows, each merged from `parts`, to `merged` or, if that is 0, finished rows to `output`."""
-        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, parts, 0)
-        self._kernel.launch(stream, (divide_up(rows * width // 4, THREADS), 1, 1), THREADS)
+        """Writes state rows to the address `merged` or, if that is 0, finished rows to `output`."""
+        teams = min(1 << (divide_up(splits, SPLITS_PER_TEAM) - 1).bit_length(), 16)
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, splits, teams)
+        threads = teams * rows * (width - abi.STATE_TRAILER) // 4
+        self._kernel.launch(stream, (divide_up(threads, THREADS), 1, 1), THREADS, start_early=True)
 
 
 class FoldStates:
@@ -90,6 +103,6 @@ class MergePeers:
 
     def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], merged: int) -> None:
         """Writes merged state rows to the address `merged` or, if that is 0, finished rows to `output`."""
-        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, 1, self._is_alone)
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, self._is_alone, 0)
         blocks = min(divide_up(rows * width // 4, THREADS), self._most_blocks)
         self._kernel.launch(stream, (blocks, 1, 1), THREADS, start_early=True)

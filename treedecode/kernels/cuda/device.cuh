@@ -23,8 +23,9 @@ DEVICE long long nanoseconds() {
 }
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that the result is warp-uniform, so branches on it need no divergence handling.
-DEVICE int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+// Tells the compiler that all lanes have this value, so that branches on it need no divergence handling.
+DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 template <class T>
 DEVICE T from_lane_xor(T x, int distance) { return __shfl_xor_sync(ALL_LANES, x, distance); }

@@ -4,20 +4,14 @@
 
 constexpr int WARPS = BLOCK_ROWS / 16, TILE_THREADS = 32 * WARPS / (KEYS_PER_STEP / TILE_TOKENS);
 
-// Stages 16 bytes of a row, or zeros if it is stale. Quantized keys stay exact; their scale is applied to the scores.
+// Stages 16 bytes of a row, or zeros if it is stale.
 template <bool IS_VALUE>
 DEVICE void stage_chunk(unsigned short* target, const char* source, const float* scale, bool stale) {
   if constexpr (QUANTIZED) {
     uint4 codes = stale ? uint4{} : *(const uint4*)source;
     float factor = IS_VALUE && !stale ? *scale : 0;
-    unsigned pairs[8];
-    UNROLL for (int i = 0; i < 8; i++) {
-      pairs[i] = widen_codes(word(codes, i / 2), i % 2);
-      if (IS_VALUE)
-        pairs[i] = round_pair<false>(from_float16(pairs[i]) * factor, from_float16(pairs[i] >> 16) * factor);
-    }
-    UNROLL for (int i = 0; i < 2; i++)
-      ((uint4*)target)[i] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+    ((uint4*)target)[0] = code_operands<IS_VALUE>(codes.x, codes.y, factor);
+    ((uint4*)target)[1] = code_operands<IS_VALUE>(codes.z, codes.w, factor);
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  ::"r"(shared_address(target)), "l"(source), "r"(stale ? 0 : 16));
@@ -47,9 +41,9 @@ struct TileShare {
   const int first_token = threadIdx.x / TILE_THREADS * TILE_TOKENS, member = threadIdx.x % TILE_THREADS, fresh_tokens;
   const char* tile;
 
-  DEVICE TileShare(const Parameters& parameters, const KeyWalk<KEYS_PER_STEP>& walk)
+  DEVICE TileShare(const Task& task, const KeyWalk<KEYS_PER_STEP>& walk)
       : fresh_tokens(-walk.position - first_token),
-        tile(tile_address(parameters.step, parameters.work.shard.blocks, blockIdx.z,
+        tile(tile_address(task.parameters.step, task.shard().blocks, task.head,
                           walk.tile + first_token / TILE_TOKENS)) {}
 
   DEVICE const float* scales() const { return (const float*)(tile + SCALES_OFFSET); }
@@ -59,6 +53,14 @@ DEVICE void await_fetches() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 }
+
+// Describes a stretch for `ThreadQueries::score`.
+struct Stretch {
+  int first_position;
+  const float* scales;
+
+  DEVICE int position(int tile) const { return first_position + tile * TILE_TOKENS; }
+};
 
 struct KeyStage {
   alignas(16) unsigned short rows[KEYS_PER_STEP][KEY_DIM + 8];  // The padding avoids bank conflicts.
@@ -74,11 +76,11 @@ struct KeyStage {
       scales[share.first_token + share.member] = share.scales()[2 * share.member];
   }
 
-  DEVICE void multiply(const ThreadQueries& queries, float (&products)[KEYS_PER_STEP / 8][4]) const {
+  DEVICE void multiply(const unsigned (&queries)[KEY_DIM / 16][4], float (&products)[KEYS_PER_STEP / 8][4]) const {
     const int key = lane_index() / 16 * 8 + lane_index() % 8, dim = lane_index() & 8;
     UNROLL for (int k = 0; k < KEY_DIM / 16; k++)
       UNROLL for (int j = 0; j < KEYS_PER_STEP / 8; j += 2)
-        mma_twice<HALF_QUERIES>(products[j], products[j + 1], queries.queries[k],
+        mma_twice<HALF_QUERIES>(products[j], products[j + 1], queries[k],
                                 load_matrices<false>(&rows[8 * j + key][16 * k + dim]));
   }
 };

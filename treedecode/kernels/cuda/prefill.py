@@ -1,8 +1,8 @@
-"""Chooses among the kernels for many query rows, and launches them. The shapes were measured on H100s."""
+"""Launches the kernels for many query rows."""
 
 import ctypes
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,93 +10,58 @@ from .. import abi
 from ..layout import Layout, divide_up
 from .compiler import SOURCES
 from .launch import Kernel, check, driver
+from .prefill_variants import L2_BYTES, LINE_DIMS, TUNE, PrefillVariant
 from .variants import Gpu, Hooks, defines
 
-BLOCK_ROWS = 128
-WGMMA_STAGES = 3
-BLOCK_COST_PAGES = 8  # Starting and ending a thread block takes as long as this many pages.
 TENSOR_MAP_BYTES = 128
-PARAMETERS = struct.Struct(f"{TENSOR_MAP_BYTES}s" + abi.STEP + abi.WORK + abi.MASKING + abi.OUTPUT + "Q2i24x")
-
-
-class PrefillVariant(NamedTuple):
-    source: str
-    function: str
-    shape: dict[str, int]
-    threads: int
-    shared_bytes: int
-
-
-def choose_prefill(layout: Layout, gpu: Gpu) -> PrefillVariant:
-    key_dim, value_dim = layout.stored_dims
-    if gpu.arch == 90 and key_dim == value_dim in (64, 128) and not (layout.quantized or layout.values_in_keys):
-        shared_bytes = WGMMA_STAGES * 2 * abi.PAGE_TILES * layout.tile_bytes
-        return PrefillVariant("prefill_wgmma.cu", "prefill", {"stages": WGMMA_STAGES}, 384, shared_bytes)
-    keys_per_step = 64 if key_dim + value_dim <= 320 else 32
-    stage_bytes = keys_per_step * (2 * (key_dim + value_dim + 16) + 4)
-    return PrefillVariant("prefill_mma.cu", "prefill", {"keys_per_step": keys_per_step}, 256, 2 * stage_bytes)
-
-
-def choose_weights(layout: Layout) -> PrefillVariant:
-    key_dim = layout.stored_dims[0]
-    keys_per_step = 64 if key_dim <= 128 else 32
-    shared_bytes = 2 * keys_per_step * (2 * (key_dim + 8) + 4) + BLOCK_ROWS * (4 * (keys_per_step + 8) + 8)
-    return PrefillVariant("weights_mma.cu", "weights", {"keys_per_step": keys_per_step}, 256, shared_bytes)
-
-
-def choose_weight_splits(gpu: Gpu, head_rows: int, kv_heads: int, pages: int) -> int:
-    """Returns the number of key splits for the weights kernel. Nothing is merged, so there can be many short ones."""
-    blocks = divide_up(head_rows, BLOCK_ROWS) * kv_heads
-    return max(min(divide_up(8 * gpu.multiprocessors, blocks), pages // 4), 1)
-
-
-def choose_splits(gpu: Gpu, head_rows: int, kv_heads: int, pages: int, most: int) -> int:
-    """Returns the number of key splits, chosen so that the last wave of thread blocks leaves few SMs idle."""
-    blocks = divide_up(head_rows, BLOCK_ROWS) * kv_heads
-
-    def duration(splits: int) -> float:
-        return divide_up(blocks * splits, gpu.multiprocessors) * (pages / splits + BLOCK_COST_PAGES)
-
-    filling = (waves * gpu.multiprocessors // blocks for waves in range(4))
-    return min((max(min(splits, most, pages // BLOCK_COST_PAGES), 1) for splits in filling), key=duration)
+ONE_SEQUENCE = struct.Struct(abi.WORK + abi.MASKING + abi.OUTPUT)
+NO_SEQUENCE = ONE_SEQUENCE.unpack(bytes(ONE_SEQUENCE.size))
+PARAMETERS = struct.Struct(f"{2 * TENSOR_MAP_BYTES}s{abi.STEP}{ONE_SEQUENCE.format}QQ3i")
 
 
 class PrefillKernel:
     def __init__(
-        self, gpu: Gpu, variant: PrefillVariant, layout: Layout, hooks: Hooks, pool_address: int, pool_bytes: int
+        self, gpu: Gpu, variant: PrefillVariant, layout: Layout, hooks: Hooks, runs: bool, pool: int, blocks: int
     ) -> None:
-        all_defines = defines(layout, hooks._replace(sinks=False), **variant.shape)  # Sinks are a run-time branch.
-        self._kernel = Kernel(
-            gpu, SOURCES / variant.source, variant.function, all_defines, PARAMETERS.size, variant.shared_bytes
-        )
-        self._threads, self._kv_heads = variant.threads, layout.kv_heads
-        self._tensor_map = _tensor_map(layout, pool_address, pool_bytes) if "stages" in variant.shape else b""
+        all_defines = defines(layout, hooks._replace(sinks=False), runs=runs, **variant.shape)  # Sinks are a branch.
+        size = PARAMETERS.size + -PARAMETERS.size % 64
+        self._kernel = Kernel(gpu, SOURCES / variant.source, variant.function, all_defines, size, variant.shared_bytes)
+        self._gpu, self._layout, self.variant, self._tensor_maps = gpu, layout, variant, b""
+        if "stages" in variant.shape and not layout.quantized:
+            key_dim, value_dim = layout.stored_dims
+            self._tensor_maps = _tensor_map(pool, blocks, key_dim, key_dim * layout.item_bytes)
+            self._tensor_maps += _tensor_map(pool + layout.values_offset, blocks, value_dim, layout.value_stride)
 
-    def launch(
-        self,
-        stream: int,
-        fields: tuple[Any, ...],
-        tokens: int,
-        group: int,
-        splits: int,
-        output: tuple[int, ...],
-        states: int,
-    ) -> None:
-        """`fields` are a `Step`, a `Work` and a `Masking` of abi.h. Writes each split's state rows to the address
-        `states` or, if that is 0, the only split's finished rows to `output`."""
-        PARAMETERS.pack_into(self._kernel.parameters, 0, self._tensor_map, *fields, *output, states, group, 0)
-        self._kernel.launch(stream, (divide_up(tokens * group, BLOCK_ROWS), splits, self._kv_heads), self._threads)
+    def units(self, head_rows: int) -> int:
+        """Counts the tasks of one split."""
+        return divide_up(head_rows, self.variant.block_rows) * self._layout.kv_heads
+
+    def launch(self, stream: int, fields: tuple[Any, ...], tokens: int, group: int, splits: int, pages: int) -> None:
+        """`fields` are those of `Parameters` in prefill_task.cuh from `step` to `counter`. The rows see `pages`."""
+        tasks, layout = self.units(tokens * group) * splits, self._layout
+        is_short = pages * layout.page_tiles * layout.tile_bytes <= TUNE.get("l2", L2_BYTES)
+        PARAMETERS.pack_into(self._kernel.parameters, 0, self._tensor_maps, *fields, group, splits, is_short)
+        # A block that stays loads its next task's keys early. Long tasks gain more from being handed out as SMs end.
+        stays = is_short and self.variant.function == "prefill" and TUNE.get("stays", 1)
+        self._launch(stream, min(tasks, self._gpu.multiprocessors) if stays else tasks)
+
+    def launch_runs(self, stream: int, step: tuple[Any, ...], group: int, plan: int) -> None:
+        PARAMETERS.pack_into(self._kernel.parameters, 0, self._tensor_maps, *step, *NO_SEQUENCE, plan, 0, group, 0, 0)
+        self._launch(stream, self._gpu.multiprocessors)
+
+    def _launch(self, stream: int, blocks: int) -> None:
+        self._kernel.launch(stream, (blocks, 1, 1), self.variant.threads, start_early=True)
 
 
-def _tensor_map(layout: Layout, pool_address: int, pool_bytes: int) -> bytes:
-    """Returns the TMA descriptor for copying 64 dims of a page's keys or values. Sizes list the inner axis first."""
-    uint16, swizzle_128, promote_to_128 = 1, 3, 2
-    sizes = (ctypes.c_uint64 * 3)(layout.stored_dims[0], 2 * abi.TILE_TOKENS, pool_bytes // layout.tile_bytes)
-    strides = (ctypes.c_uint64 * 2)(layout.value_stride, layout.tile_bytes)
-    box, steps = (ctypes.c_uint32 * 3)(64, abi.TILE_TOKENS, abi.PAGE_TILES), (ctypes.c_uint32 * 3)(1, 1, 1)
+def _tensor_map(address: int, blocks: int, dims: int, row_bytes: int) -> bytes:
+    """Returns the TMA descriptor for copying 64 dims of a tile; see key_feed.cuh. Sizes list the inner axis first."""
+    uint16, swizzle_128, promote_to_256, lead = 1, 3, TUNE.get("promote", 3), abi.TILE_TOKENS * row_bytes
+    sizes = (ctypes.c_uint64 * 4)(dims, abi.TILE_TOKENS, (abi.BLOCK_BYTES + lead) // 16, blocks)
+    strides = (ctypes.c_uint64 * 3)(row_bytes, 16, abi.BLOCK_BYTES)
+    box, steps = (ctypes.c_uint32 * 4)(LINE_DIMS, abi.TILE_TOKENS, 1, 1), (ctypes.c_uint32 * 4)(1, 1, 1, 1)
     room = np.zeros(2 * TENSOR_MAP_BYTES, np.uint8)
     aligned = room[-room.ctypes.data % TENSOR_MAP_BYTES :][:TENSOR_MAP_BYTES]
-    target, pool = ctypes.c_void_p(aligned.ctypes.data), ctypes.c_void_p(pool_address)
+    target, first = ctypes.c_void_p(aligned.ctypes.data), ctypes.c_void_p(address - lead)
     encode = driver().cuTensorMapEncodeTiled
-    check(encode(target, uint16, 3, pool, sizes, strides, box, steps, 0, swizzle_128, promote_to_128, 0))
+    check(encode(target, uint16, 4, first, sizes, strides, box, steps, 0, swizzle_128, promote_to_256, 0))
     return aligned.tobytes()

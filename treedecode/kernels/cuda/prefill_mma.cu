@@ -1,5 +1,5 @@
-// Prefill on Ampere and later, for any 16-bit or 8-bit cache of up to 256 dims. Eight warps share each stretch of keys
-// and values in shared memory, while the next one arrives.
+// The prefill kernel of GPUs without wgmma, for 16-bit and 8-bit caches of up to 256 dims. Eight warps share each
+// stretch of keys and values in shared memory, while the next one arrives.
 #include "key_stage.cuh"
 #include "prefill_softmax.cuh"
 
@@ -20,29 +20,45 @@ struct Stage {
 
 extern __shared__ Stage stages[];  // There are two, for double buffering.
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) prefill(const __grid_constant__ Parameters parameters) {
-  KeyWalk<KEYS_PER_STEP> walk(parameters);
+DEVICE void attend(const Task& task) {
+  KeyWalk<KEYS_PER_STEP> walk(task);
   bool more = walk.next();
-  if (more) stages[0].fetch({parameters, walk});
-  ThreadRows<KEYS_PER_STEP> rows(parameters, warp_index());
+  if (more) stages[0].fetch({task, walk});
+  ThreadRows<VALUE_DIM> rows(task, warp_index());
+  unsigned queries[KEY_DIM / 16][4];
+  rows.load_operands(queries);
+  rows.clear();
   const int key = lane_index() % 16, dim = lane_index() / 16 * 8;
+  const bool has_rows = __any_sync(ALL_LANES, rows.has_row(0));
 
   for (int turn = 0; more; turn ^= 1) {
     const Stage& stage = stages[turn];
-    const int positions[2] = {walk.position};
+    const Stretch stretch{walk.position, stage.keys.scales};
     const bool unmasked = walk.unmasked;
     await_fetches();
-    if ((more = walk.next())) stages[turn ^ 1].fetch({parameters, walk});
+    if ((more = walk.next())) stages[turn ^ 1].fetch({task, walk});
+    if (!has_rows) continue;
 
-    float scores[KEYS_PER_STEP / 8][4] = {};
-    stage.keys.multiply(rows, scores);
-    unsigned weights[KEYS_PER_STEP / 16][4];
-    rows.soften(scores, positions, unmasked, stage.keys.scales);
-    rows.prepare(scores, weights);
+    Scores scores = {};
+    WeightOperands weights;
+    stage.keys.multiply(queries, scores);
+    rows.soften(scores, stretch, unmasked);
+    rows.rescale();
+    round_weights(scores, weights);
     UNROLL for (int k = 0; k < KEYS_PER_STEP / 16; k++)
       UNROLL for (int j = 0; j < VALUE_DIM / 8; j += 2)
         mma_twice<HALF_WEIGHTS>(rows.numerator[j], rows.numerator[j + 1], weights[k],
                                 load_matrices<true>(&stage.values[16 * k + key][8 * j + dim]));
   }
   rows.deliver();
+  if (__builtin_expect(rows.has_non_finite(), 0)) rows.repair();
+  __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) prefill(const __grid_constant__ Parameters parameters) {
+  wait_for_previous_kernel();
+  if (threadIdx.x == 0) Task::start(parameters);
+  __syncthreads();
+  for_each_task(parameters, [](const Task& task) { attend(task); });
+  if (threadIdx.x == 0) Task::finish(parameters);
 }

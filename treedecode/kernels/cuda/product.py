@@ -1,9 +1,10 @@
-"""Launches the kernels of a model's fused step: product.cu, head_norm.cu, gate.cu and route.cu."""
+"""Launches the kernels of a model's fused step: product.cu, head_norm.cu, gate.cu, route.cu and delta_rule.cu."""
 
 import functools
 import struct
 from typing import NamedTuple
 
+from ..abi import ARRAY
 from ..layout import divide_up
 from .compiler import SOURCES
 from .launch import Kernel, current_gpu
@@ -11,6 +12,7 @@ from .launch import Kernel, current_gpu
 PLAIN, QKV, GATED, RESIDUAL = range(4)
 MOST_TOKENS = 8
 PRODUCT, HEAD_NORM, GATE, ROUTE = map(struct.Struct, ("12Q7if", "4Q2if0q", "QQi0q", "QQi0q"))
+DELTA_RULE = struct.Struct(5 * ARRAY + "QQ2i")
 VECTORS_HELD = 8  # A thread loads so many 16-byte vectors of weights. Fewer or more were slower on an H100.
 
 
@@ -57,7 +59,7 @@ def product_defines(shape: ProductShape) -> dict[str, int]:
 
 
 class ModelKernels:
-    """All but `gate` may start before the previous kernel has ended."""
+    """All but `gate` and `delta_rule` may start before the previous kernel has ended."""
 
     def __init__(self) -> None:
         self._gpu, self._kernel = current_gpu(), functools.cache(self._new_kernel)
@@ -88,7 +90,20 @@ class ModelKernels:
         if vectors:
             kernel.launch(stream, (divide_up(vectors, 128), tokens, 1), 128)
 
+    def delta_rule(self, stream: int, dtype: int, state_shape: tuple[int, ...], *fields: int) -> None:
+        """`fields` are the `Parameters` of delta_rule.cu."""
+        sequences, heads, key_dim, value_dim = state_shape
+        kernel = self._kernel("delta_rule", DELTA_RULE.size, DTYPE=dtype, HEAD_DIM=key_dim)
+        DELTA_RULE.pack_into(kernel.parameters, 0, *fields)
+        kernel.launch(stream, (divide_up(value_dim, 32), heads, sequences), 256)
+
     def route(self, stream: int, tokens: int, experts: int, top_k: int, *fields: int) -> None:
         kernel = self._kernel("route", ROUTE.size, DTYPE=0, HEAD_DIM=2, EXPERTS=experts, TOP_K=top_k)
         ROUTE.pack_into(kernel.parameters, 0, *fields)
         kernel.launch(stream, (tokens, 1, 1), 32, start_early=True)
+
+
+@functools.cache
+def model_kernels(device: int) -> ModelKernels:
+    """`device` must be the current one."""
+    return ModelKernels()

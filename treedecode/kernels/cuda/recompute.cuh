@@ -35,16 +35,16 @@ DEVICE bool masked_tiles_have_non_finite(ForEachTile for_each_tile) {
 
 // Recomputes one row key by key, skipping masked keys. Passes the result to `emit(dim, state)`, four dims at a time.
 template <bool ROUND_QUERY, class ForEachTile, class Emit>
-DEVICE void recompute_row(Scene scene, const Row& row, ForEachTile for_each_tile, Emit emit) {
+DEVICE void recompute_row(Scene scene, const Array& q, const Row& row, ForEachTile for_each_tile, Emit emit) {
   constexpr int STATES = divide_up(VALUE_DIM, 4 * 32);
   auto first_dim = [](int i) { return 4 * (32 * i + lane_index()); };
-  WarpRow<KEY_DIM> query(scene.work->q, row.token, row.head, scene.step->head_dim);
+  WarpRow<KEY_DIM> query(q, row.token, row.head, scene.step->head_dim);
   if (ROUND_QUERY) query.round_as_operand();
   State states[STATES];
   for_each_tile([&](const KeyTile& tile) {
 #pragma unroll 1
     for (int token = 0; token < TILE_TOKENS; token++) {
-      if (!is_visible(scene, &row, tile.position + token)) continue;
+      if (!uniform(is_visible(scene, &row, tile.position + token))) continue;
       float product = 0;
       UNROLL for (int i = 0; i < query.COUNT; i++) product += query.x[i] * stored_key(tile, token, query.dim(i));
       UNROLL for (int distance = 16; distance; distance /= 2) product += from_lane_xor(product, distance);

@@ -1,6 +1,7 @@
 // The schedule of a ragged batch, worked out on the GPU because in a graph only the GPU knows the lengths.
 // The tiles of all units are laid end to end, and each block takes an equal stretch.
 #pragma once
+#include "runs.cuh"
 #include "segment.cuh"
 
 // Starting and merging a segment takes as long as this many tiles, so each unit is counted as that much longer.
@@ -51,8 +52,12 @@ struct Schedule {
 
  private:
   DEVICE void measure(const Parameters& parameters, int sequence) {
-    Shard shard = read_shard(parameters, sequence);
+    Shard shard = read_shard(parameters.step, parameters.works[sequence]);
     TileRange tiles = tiles_for(parameters, sequence, shard, 0, head_rows(parameters, sequence));
+    if (AFTER_RUNS) {
+      int covered = PAGE_TILES * ((const RunPlan*)parameters.targets.runs)->covers[sequence].pages;
+      tiles.first = min(max(tiles.first, covered), tiles.stop);
+    }
     int unit_span = tiles.stop - tiles.first + UNIT_COST_TILES;
     int row_groups = divide_up(head_rows(parameters, sequence), ROWS);
     long long span = (long long)unit_span * row_groups * parameters.step.kv_heads;

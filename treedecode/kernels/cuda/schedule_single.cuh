@@ -10,7 +10,7 @@ struct Schedule : OneUnit {
   // The length in a table entry may still change, which at worst wastes the prefetch.
   DEVICE void prefetch_first_tiles(const Parameters& parameters) const {
     if (WINDOW || BLOCKS) return;
-    Shard early = read_shard(parameters, 0);
+    Shard early = read_shard(parameters.step, parameters.works[0]);
     int tile = blockIdx.x + lane_index() * gridDim.x;
     if (lane_index() < EARLY_TILES && !early.failed && tile * TILE_TOKENS < early.local_tokens)
       prefetch<TILE_BYTES>(tile_address(parameters.step, early.blocks, blockIdx.z, tile));
@@ -21,6 +21,6 @@ struct Schedule : OneUnit {
     return {0, (int)blockIdx.z,
             first_row, min(ROWS, head_rows(parameters, 0) - first_row),
             (WINDOW ? tiles.first : 0) + split, tiles.stop, splits,
-            (int)(blockIdx.z * gridDim.y + blockIdx.y) * splits, split, splits};
+            (int)(blockIdx.z * gridDim.y + blockIdx.y) * splits, split, LEAVES_SPLITS ? 1 : splits};
   }
 };

@@ -1,8 +1,8 @@
-// Defines the work that a schedule gives to a thread block, and reads the table entries of a CUDA graph.
+// Defines the work that a schedule of attend.cu gives to a thread block.
 //
 // A unit is up to ROWS query rows of one KV head of one sequence. A segment is one block's share of a unit's tiles.
 #pragma once
-#include "cache.cuh"
+#include "entries.cuh"
 
 struct Parameters {
   Step step;
@@ -37,25 +37,6 @@ DEVICE Scene scene_of(const Parameters& parameters, int sequence, int old_length
   return {&parameters.step, &work, &masking, old_length + work.new_tokens};
 }
 
-// Returns the shard as it is before this step. It also sets `failed` if this step would overrun the reservation, or
-// reach back to dropped tokens.
-DEVICE Shard read_shard(const Parameters& parameters, int sequence) {
-  const Work& work = parameters.works[sequence];
-  Shard shard = work.shard;
-  if (work.entry) {
-    TableEntry entry;
-    UNROLL for (int i = 0; i < sizeof(TableEntry) / 8; i++)
-      ((long long*)&entry)[i] = __ldcg((const long long*)work.entry + i);
-    shard = entry.shard;
-    shard.blocks += (long long)work.entry_row * entry.blocks_stride;
-    int length = shard.length + work.new_tokens;
-    shard.failed |= entry.owner != work.entry_owner || (work.new_tokens && length > entry.reserved);
-    shard.failed |=
-        WINDOW && shard.kept_from && length - work.query_tokens - parameters.step.window + 1 < shard.kept_from;
-  }
-  return shard;
-}
-
 struct TileRange {
   int first, stop;
 };
@@ -83,7 +64,7 @@ struct OneUnit {
   // The whole block calls this. `shard` and the segment's tiles are ready after the next barrier.
   DEVICE void start(const Parameters& parameters) {
     if (is_planner()) {
-      Shard found = read_shard(parameters, 0);
+      Shard found = read_shard(parameters.step, parameters.works[0]);
       int first_row = blockIdx.y * ROWS, stop_row = min(first_row + ROWS, head_rows(parameters, 0));
       only_shard = found, tiles = tiles_for(parameters, 0, found, first_row, stop_row);
     }
@@ -93,16 +74,3 @@ struct OneUnit {
   DEVICE bool has_segment(int turn) const { return turn == 0; }
   DEVICE void plan_segment(const Parameters&, int) {}
 };
-
-// Updates a table entry for the next replay.
-DEVICE void advance_entry(const Work& work, const Shard& shard) {
-  Shard& next = work.entry->shard;
-  if (shard.failed) {
-    if (__ldcg(&work.entry->owner) == work.entry_owner) next.failed = 1;
-    return;
-  }
-  int length = shard.length + work.new_tokens, slot = shard.local_tokens;
-#pragma unroll 1
-  while (slot < slots_after_store(shard, work.new_tokens) && slot_position(shard.positions, slot) < length) slot++;
-  next.local_tokens = slot, next.length = length;
-}

@@ -38,6 +38,19 @@ DEVICE State merge_all(const State& first, const State (&rest)[COUNT]) {
   return all;
 }
 
+// Merges `load(first)`, `load(first + stride)` and so on, below `stop`, with AT_ONCE loads in flight.
+template <int AT_ONCE, class Load>
+DEVICE State merge_strided(State state, int first, int stop, int stride, Load load) {
+#pragma unroll 1
+  for (; first < stop; first += AT_ONCE * stride) {
+    State parts[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; i++)
+      if (first + i * stride < stop) parts[i] = load(first + i * stride);
+    state = merge_all(state, parts);
+  }
+  return state;
+}
+
 // A row in memory has `dims` floats of numerator, then the trailer.
 DEVICE State load_state(const float* row, int dims, int dim) {
   float2 trailer = *(const float2*)(row + dims);

@@ -40,6 +40,17 @@ DEVICE unsigned widen_codes(unsigned codes, int half) {
   return pair;
 }
 
+// Converts eight codes to the operands of a prefill kernel. Keys stay exact in float16, since their scale is applied
+// to the scores. Values are scaled, and rounded to bfloat16.
+template <bool IS_VALUE>
+DEVICE uint4 code_operands(unsigned first_codes, unsigned next_codes, float scale) {
+  auto pair = [&](unsigned codes, int half) {
+    unsigned exact = widen_codes(codes, half);
+    return IS_VALUE ? round_pair<false>(from_float16(exact) * scale, from_float16(exact >> 16) * scale) : exact;
+  };
+  return {pair(first_codes, 0), pair(first_codes, 1), pair(next_codes, 0), pair(next_codes, 1)};
+}
+
 DEVICE unsigned word(const uint4& chunk, int i) {
   return i == 0 ? chunk.x : i == 1 ? chunk.y : i == 2 ? chunk.z : chunk.w;
 }

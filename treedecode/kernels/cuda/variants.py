@@ -10,6 +10,7 @@ MOST_UNIT_FLOATS = 8 * 516  # The states of the widest variant take this many fl
 STATIC_SHARED_BYTES = 20 << 10  # The schedule and the queries take at most this much.
 # These are per SM. Less leaves memory idle; with more, some SMs get ahead and the last one ends later.
 SINGLE_BYTES_IN_FLIGHT, BATCH_BYTES_IN_FLIGHT = 64 << 10, 48 << 10
+TUNE = {"merge": 132}
 Grid = tuple[int, int, int]
 
 
@@ -45,6 +46,8 @@ class Variant(NamedTuple):
     warps: int
     max_batch: int
     splits_at_once: int  # The final merge loads this many partial states at once.
+    after_runs: bool = False  # A prefill kernel has read a part of the batch.
+    leaves_splits: bool = False  # Another kernel merges the states of the thread blocks.
     striped: bool = False
     blocks_per_sm: int = 1  # The compiler limits registers so that this many blocks fit an SM.
 
@@ -70,7 +73,13 @@ def uses_tensor_cores(layout: Layout, gpu: Gpu, portable: bool) -> bool:
 
 
 def choose_variant(
-    layout: Layout, gpu: Gpu, head_rows: tuple[int, ...], portable: bool, hooks: Hooks = NO_HOOKS, stripes: int = 0
+    layout: Layout,
+    gpu: Gpu,
+    head_rows: tuple[int, ...],
+    portable: bool,
+    hooks: Hooks = NO_HOOKS,
+    stripes: int = 0,
+    after_runs: bool = False,
 ) -> tuple[Variant, Grid]:
     """`head_rows` has each sequence's query rows per KV head. `stripes` counts this rank's, if it is reproducible."""
     tensor_cores = uses_tensor_cores(layout, gpu, portable)
@@ -94,16 +103,22 @@ def choose_variant(
     if stripes and grid:
         warps -= warps % PAGE_TILES
         two_fit = copy_engine and warps <= 8 and rows <= 8 and layout.stored_dims[1] <= 128
-        return Variant(tensor_cores, copy_engine, rows, warps, 1, 1, True, 2 if two_fit else 1), grid
-    splits_at_once = 33 if grid and grid[0] > 16 and warps <= 8 else 16
-    variant = Variant(tensor_cores, copy_engine, rows, warps, max_batch, splits_at_once)
+        return Variant(tensor_cores, copy_engine, rows, warps, 1, 1, False, True, True, 2 if two_fit else 1), grid
+    leaves_splits = grid is not None and gpu.arch >= 90 and grid[0] * rows > TUNE["merge"]
+    splits_at_once = 33 if grid and grid[0] > 16 and warps <= 8 and not leaves_splits else 16
+    variant = Variant(tensor_cores, copy_engine, rows, warps, max_batch, splits_at_once, after_runs, leaves_splits)
     return variant, grid or (gpu.multiprocessors, 1, 1)
+
+
+def most_unit_rows(layout: Layout) -> int:
+    """The tensor-core kernel reads a KV head again for every so many query rows."""
+    return 8 if layout.stored_dims[1] > 128 else 16
 
 
 def _rows_per_unit(layout: Layout, head_rows: int, tensor_cores: bool) -> int:
     if not tensor_cores:
         return 1 if head_rows == 1 else 4
-    return 4 if head_rows <= 4 else 8 if head_rows <= 8 or layout.stored_dims[1] > 128 else 16
+    return 4 if head_rows <= 4 else 8 if head_rows <= 8 else most_unit_rows(layout)
 
 
 def _single_grid(gpu: Gpu, row_groups: int, kv_heads: int) -> Grid | None:

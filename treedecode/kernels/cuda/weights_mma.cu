@@ -31,30 +31,37 @@ DEVICE void write_weights(const Output& output, int warp, int first_column) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) weights(const __grid_constant__ Parameters parameters) {
-  KeyWalk<KEYS_PER_STEP> walk(parameters);
+  wait_for_previous_kernel();
+  if (threadIdx.x == 0) Task::start(parameters);
+  __syncthreads();
+  const Task task(parameters, blockIdx.x);
+  KeyWalk<KEYS_PER_STEP> walk(task);
   bool more = walk.next();
   if (!more) return;
-  memory->stages[0].fetch({parameters, walk});
+  memory->stages[0].fetch({task, walk});
   const int warp = warp_index(), line = lane_index() / 4;
-  const ThreadQueries queries(parameters, warp);
+  ThreadQueries queries(task, warp);
+  unsigned operands[KEY_DIM / 16][4];
+  queries.load_operands(operands);
   float log_sums[2];
   UNROLL for (int r = 0; r < 2; r++) {
-    log_sums[r] = parameters.output.lse[queries.result_row(queries.rows[r])] * LOG2_E;
-    long long start = queries.result_row(queries.rows[r]) * parameters.output.value_dim;
+    const long long row = task.result_row(min(queries.first_row + 8 * r, task.stop_row - 1));
+    log_sums[r] = parameters.output.lse[row] * LOG2_E;
+    long long start = row * parameters.output.value_dim;
     if (queries.t == 0) memory->row_starts[warp][line + 8 * r] = queries.has_row(r) ? start : -1;
   }
 
   for (int turn = 0; more; turn ^= 1) {
     const KeyStage& stage = memory->stages[turn];
-    const int positions[2] = {walk.position};
+    const Stretch stretch{walk.position, stage.scales};
     const bool unmasked = walk.unmasked;
     await_fetches();
-    if ((more = walk.next())) memory->stages[turn ^ 1].fetch({parameters, walk});
-    if (first_block_row() + 16 * warp >= head_rows(parameters)) continue;
+    if ((more = walk.next())) memory->stages[turn ^ 1].fetch({task, walk});
+    if (task.first_row + 16 * warp >= task.stop_row) continue;
 
     float scores[KEYS_PER_STEP / 8][4] = {};
-    stage.multiply(queries, scores);
-    queries.score(scores, positions, unmasked, stage.scales);
+    stage.multiply(operands, scores);
+    queries.score(scores, stretch, unmasked);
     UNROLL for (int r = 0; r < 2; r++) {
       auto weight = [&](float score) {
         float exponent = score * queries.to_exponent(r) - log_sums[r];
@@ -65,6 +72,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) weights(const __grid
                                                                                  weight(scores[j][2 * r + 1])};
     }
     __syncwarp();
-    write_weights(parameters.output, warp, parameters.work.shard.length + positions[0]);
+    write_weights(parameters.output, warp, parameters.work.shard.length + stretch.first_position);
   }
 }

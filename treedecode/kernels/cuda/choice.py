@@ -1,0 +1,24 @@
+"""Chooses the kernels for a step."""
+
+import enum
+
+from ..layout import Layout
+from .prefill_variants import has_prefill
+from .variants import Gpu, most_unit_rows, uses_tensor_cores
+
+
+class Path(enum.Enum):
+    DECODE = enum.auto()  # attend.cu does all.
+    STRIPED = enum.auto()  # It leaves a state for each stripe of a reproducible sequence.
+    PREFILL = enum.auto()  # A prefill kernel does all for one sequence.
+    RUNS = enum.auto()  # A prefill kernel reads the runs of a batch, and attend.cu the rest.
+
+
+def choose_path(gpu: Gpu, portable: bool, layout: Layout, head_rows: tuple[int, ...], shares_pages: bool) -> Path:
+    """`head_rows` has each sequence's query rows per KV head. No path reads a page twice if another reads it once."""
+    if layout.striped:
+        return Path.STRIPED
+    reads_again = shares_pages or max(head_rows) > most_unit_rows(layout)
+    if not (reads_again and uses_tensor_cores(layout, gpu, portable) and has_prefill(layout, gpu)):
+        return Path.DECODE
+    return Path.PREFILL if len(head_rows) == 1 else Path.RUNS

@@ -1,0 +1,54 @@
+"""Runs a mixture's experts on the fused step's kernels. Stock code would first copy each chosen expert's weights."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.activations import SiLUActivation
+from transformers.integrations import moe
+
+from ...models.recognition import MOST_ROW_BYTES
+from .stock import Shortcut, dtype_code, suits_kernels
+
+
+def shortcuts(model: Any) -> Iterator[Shortcut]:
+    for module in filter(_is_plain, model.modules()):
+        yield Shortcut(module, "forward", functools.partial(_forward, module))
+
+
+def _is_plain(experts: Any) -> bool:
+    """Transformers marks the experts that it can run in several ways with their layout."""
+    if not getattr(experts, "is_concatenated", False) or experts.is_transposed or "forward" in vars(experts):
+        return False
+    weights = dict(experts.named_parameters())
+    return (
+        weights.keys() == {"gate_up_proj", "down_proj"}
+        and all(
+            suits_kernels(w) and w.is_contiguous() and not (w.shape[2] % 8 or w.data_ptr() % 16)
+            for w in weights.values()
+        )
+        and getattr(type(experts), "_apply_gate", None) is moe._default_apply_gate
+        and type(getattr(experts, "act_fn", None)) in (SiLUActivation, torch.nn.SiLU)
+        and not getattr(experts, "has_post_expert_norm", False)
+    )
+
+
+def _forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    from ...kernels.cuda.product import GATED, RESIDUAL, Operands, ProductShape, model_kernels
+
+    gate_up, down, (tokens, top_k) = experts.gate_up_proj, experts.down_proj, top_k_index.shape
+    (count, size, inner), x = down.shape, hidden_states.contiguous()
+    if not x.dtype == gate_up.dtype == down.dtype or max(size, top_k * inner) * x.itemsize > MOST_ROW_BYTES:
+        return type(experts).forward(experts, hidden_states, top_k_index, top_k_weights)
+    routes = x.new_empty((tokens, top_k, 2), dtype=torch.float32)
+    routes.view(torch.int32)[..., 0], routes[..., 1] = top_k_index.clamp(0, count - 1), top_k_weights
+    gated, out, dtype = x.new_empty(tokens, top_k * inner), torch.empty_like(x), dtype_code(x)
+    kernels, stream = model_kernels(x.device.index), torch.cuda.current_stream().cuda_stream
+    matrices = (gate_up.data_ptr(), gate_up[:, inner:].data_ptr()), (0,), (inner, inner)
+    operands = Operands(*matrices, x.data_ptr(), size, gated.data_ptr(), inner, dtype, routes=routes.data_ptr())
+    kernels.product(stream, ProductShape(GATED, dtype, size, tokens, top_k=top_k), operands)
+    matrix = (down.data_ptr(),), (0,), (size,)
+    operands = Operands(*matrix, gated.data_ptr(), top_k * inner, out.data_ptr(), size, dtype, routes=routes.data_ptr())
+    kernels.product(stream, ProductShape(RESIDUAL, dtype, top_k * inner, tokens, top_k=top_k), operands)
+    return out
