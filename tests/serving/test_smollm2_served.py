@@ -8,7 +8,7 @@ import pytest
 import torch
 from jobs import cached_tokens, model_server
 from models import smollm2
-from models.tiny import new_model
+from models.tiny import new_model, new_tokenizer
 from support import ROOT
 
 MODEL, STORY = smollm2.MODEL, (ROOT / "tests" / "data" / "story.txt").read_text()
@@ -86,27 +86,28 @@ def test_a_format_and_a_forced_call_are_enforced(job):
 
 @pytest.fixture
 def quick_job(request, tmp_path, tokenizer):
-    """On CPUs, SmolLM2 would take minutes for thousands of tokens, so a tiny model gets its tokenizer."""
-    ranks, device = request.param
-    model, mebibytes = (tmp_path, 3) if device == "cpu" else (MODEL, 30)
+    """Yields a server and its tokenizer. On CPUs the model is tiny, since SmolLM2 would take minutes there."""
+    (ranks, device), model, mebibytes = request.param, MODEL, 30
     if device == "cpu":
+        model, mebibytes, tokenizer = tmp_path, 3, new_tokenizer()
         for part in (new_model("llama", vocab_size=len(tokenizer), head_dim=128), tokenizer):
             part.save_pretrained(model)
     flags = "--dtype=float32", f"--device={device}", f"--cache-size={mebibytes // ranks}MiB"
     with model_server(tmp_path, ranks, model, *flags) as job:
-        yield job
+        yield job, tokenizer
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quick_job", JOBS, indirect=True)
-def test_concurrent_requests_answer_as_they_do_alone_although_some_are_paused(quick_job, tokenizer):
-    story, pauses = tokenizer.encode(STORY), quick_job.metric("num_preemptions_total")
+def test_concurrent_requests_answer_as_they_do_alone_although_some_are_paused(quick_job):
+    job, tokenizer = quick_job
+    story, pauses = tokenizer.encode(STORY), job.metric("num_preemptions_total")
 
     def ask(number):
         prompt = story[50 * number :][: 5 + number]
-        return quick_job.complete(prompt, 150, number % 2, seed=number, top_k=10, ignore_eos=True).choices[0].text
+        return job.complete(prompt, 150, number % 2, seed=number, top_k=10, ignore_eos=True).choices[0].text
 
     with ThreadPoolExecutor(16) as pool:
         together = list(pool.map(ask, range(16)))
-    assert quick_job.metric("num_preemptions_total") > pauses
+    assert job.metric("num_preemptions_total") > pauses
     assert together == list(map(ask, range(16)))
