@@ -41,6 +41,7 @@ def questions(
     checks.choice("--dtype", dtype, MODEL_DTYPES)
     check_installed("openai", "server")
     if peers:
+        check_installed("accelerate", "bench")
         check_installed("fastapi", "bench")
     from ...bench.http.questions import Questions
 
