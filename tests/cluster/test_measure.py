@@ -9,6 +9,7 @@ from treedecode.bench.reporting import tables
 from treedecode.planning import prediction, profile, shape
 
 
+@pytest.mark.slow
 @pytest.mark.cluster("--slurm")
 def test_a_job_writes_a_report(tmp_path):
     for package in ("openai", "matplotlib"):
