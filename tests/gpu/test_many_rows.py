@@ -8,6 +8,7 @@ from test_planned_graphs import Graph
 
 import treedecode
 from treedecode.cache import sharing
+from treedecode.engine.engine import rank_of
 
 pytestmark = pytest.mark.gpu
 LATENT = {"values_in_keys": True}
@@ -129,3 +130,11 @@ def test_a_planned_graph_finds_the_prefixes_of_its_slots(engine, library, rng, t
         graph.step()
     batch.free()
     document.seq.free()
+
+
+def test_a_prefill_in_a_pool_that_has_been_allocated_anew(rng):
+    with treedecode.Engine(device="cuda", cache_size="1GiB") as engine:
+        seq = engine.create(kv_heads=2, head_dim=128, dtype="bfloat16")
+        rank_of(engine).backend.memory.shrink(rank_of(engine).backend.memory.capacity, 0)
+        q, k, v = step_for(rng, seq, 8, 70)
+        assert_exact(seq, q, seq.decode(q, k, v))

@@ -48,8 +48,6 @@ def test_a_users_forward_and_mixed_dtypes_are_left_alone():
     layer, states = new_model("llama").model.layers[0], torch.randn(3, 64).bfloat16()
     layer.input_layernorm.forward = torch.neg
     expected = layer.post_attention_layernorm(states)
-    kept, found = with_shortcuts(
-        layer, lambda: (layer.input_layernorm.forward, layer.post_attention_layernorm(states))
-    )
+    kept, found = with_shortcuts(layer, lambda: (layer.input_layernorm.forward, layer.post_attention_layernorm(states)))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert kept is layer.input_layernorm.forward is torch.neg

@@ -23,7 +23,11 @@ def decoded(model, run):
 
 @pytest.mark.parametrize(
     ("family", "kernels"),
-    [("qwen3_5_text", {"delta_rule"}), ("qwen3_next", {"delta_rule", "product"}), ("deepseek_v2", {"product"})],
+    [
+        ("qwen3_5_text", {"delta_rule", "product"}),
+        ("qwen3_next", {"delta_rule", "product"}),
+        ("deepseek_v2", {"product"}),
+    ],
 )
 def test_they_are_as_exact_as_the_stock_code(monkeypatch, family, kernels):
     from treedecode.kernels.cuda import product

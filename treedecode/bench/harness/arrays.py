@@ -17,7 +17,13 @@ def array_module(device: str) -> Any:
 def random_inputs(case: Case, device: str) -> list[Any]:
     """Returns q, k and v as [tokens, heads, dim], with all sequences end to end."""
     rng, keys = array_module(device).random.default_rng(0), (sum(case.lengths), case.kv_heads)
-    return [case.random(rng, *shape) for shape in ((len(case.lengths) * case.q_tokens, case.q_heads), keys, keys)]
+    q, k = case.random(rng, len(case.lengths) * case.q_tokens, case.q_heads), case.random(rng, *keys)
+    v = k if case.is_latent else case.random(rng, *keys)
+    return [
+        q,
+        k,
+        v if case.value_dim == case.dim else v.view(np.uint8)[..., : case.value_dim * v.itemsize].copy().view(v.dtype),
+    ]
 
 
 def to_host(array: Any) -> np.ndarray:
@@ -37,13 +43,17 @@ def _widened(array: Any) -> Any:
 
 
 def gpu_reference(case: Case, q: Any, k: Any, v: Any) -> np.ndarray:
-    """Returns float64 attention of each sequence's last query, which would take the host minutes."""
+    """Returns float64 causal attention [sequence, token, head, dim], which would take the host minutes."""
     import cupy
 
-    queries = _widened(q)[:, -1].reshape(len(q), case.kv_heads, -1, case.dim) * case.dim**-0.5
-    out = cupy.empty_like(queries)
+    queries = _widened(q).reshape(len(q), case.q_tokens, case.kv_heads, -1, case.dim) * case.dim**-0.5
+    out = cupy.empty((*queries.shape[:-1], case.value_dim))
     for (index, span), head in itertools.product(enumerate(case.spans), range(case.kv_heads)):
-        scores = queries[index, head] @ _widened(k[span, head]).T
-        weights = cupy.exp(scores - scores.max(axis=1, keepdims=True))
-        out[index, head] = weights @ _widened(v[span, head]) / weights.sum(axis=1, keepdims=True)
-    return out.reshape(len(q), case.q_heads, case.dim).get()
+        keys, own = _widened(k[span, head]), queries[index, :, head]
+        scores = (own.reshape(-1, case.dim) @ keys.T).reshape(*own.shape[:2], -1)
+        for later in range(1, case.q_tokens):
+            scores[-1 - later, :, -later:] = -np.inf
+        weights = cupy.exp(scores - scores.max(axis=2, keepdims=True)).reshape(-1, len(keys))
+        sums = weights @ _widened(v[span, head]) / weights.sum(axis=1, keepdims=True)
+        out[index, :, head] = sums.reshape(*own.shape[:2], -1)
+    return out.reshape(len(q), case.q_tokens, case.q_heads, -1).get()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import Error, Sequence, Store, reference
-from ...kernels.abi import NUMPY_DTYPES
+from ...kernels.abi import MAX_DIM, NUMPY_DTYPES
 
 K = 1024
 COLD_BYTES = 1 << 30  # Calls rotate over caches of this total size, so that no processor cache can serve them.
@@ -19,17 +19,27 @@ class Case(NamedTuple):
     dim: int = 128
     dtype: str = "bfloat16"
     q_tokens: int = 1
+    own_value_dim: int = 0  # If this is 0, the values have the keys' dim.
+
+    @property
+    def value_dim(self) -> int:
+        return self.own_value_dim or self.dim
+
+    @property
+    def is_latent(self) -> bool:
+        return self.dim > MAX_DIM
 
     @property
     def cache_bytes(self) -> int:
-        return 2 * sum(self.lengths) * self.kv_heads * self.dim * NUMPY_DTYPES[self.dtype].itemsize
+        dims = self.dim + (0 if self.is_latent else self.value_dim)
+        return sum(self.lengths) * self.kv_heads * dims * NUMPY_DTYPES[self.dtype].itemsize
 
     @property
     def minimum_work(self) -> dict[str, Any]:
         """The bytes that causal attention has to move, and the operations of its two matrix products."""
-        row_items = self.q_tokens * self.q_heads * self.dim
-        queries_and_outputs = 2 * len(self.lengths) * row_items * NUMPY_DTYPES[self.input_dtype].itemsize
-        flops = 2 * row_items * sum(2 * length - self.q_tokens for length in self.lengths)
+        row_items = self.q_tokens * self.q_heads * (self.dim + self.value_dim)
+        queries_and_outputs = len(self.lengths) * row_items * NUMPY_DTYPES[self.input_dtype].itemsize
+        flops = row_items * sum(2 * length - self.q_tokens for length in self.lengths)
         return {"read_bytes": self.cache_bytes + queries_and_outputs, "flops": flops}
 
     @property
@@ -42,7 +52,8 @@ class Case(NamedTuple):
 
     @property
     def geometry(self) -> dict[str, Any]:
-        return {"kv_heads": self.kv_heads, "head_dim": self.dim, "dtype": self.dtype}
+        dims = {"head_dim": self.dim, "value_dim": self.value_dim, "values_in_keys": self.is_latent}
+        return {"kv_heads": self.kv_heads, "dtype": self.dtype} | dims
 
     @property
     def spans(self) -> list[slice]:
@@ -50,7 +61,7 @@ class Case(NamedTuple):
 
     def filled(self, store: Store, k: Any, v: Any, **keywords: Any) -> Sequence:
         seq = store.create(**self.geometry, **keywords)
-        seq.append(k, v)
+        seq.append(k, None if self.is_latent else v)
         return seq
 
     def random(self, rng: Any, *shape: int) -> Any:
@@ -61,6 +72,7 @@ class Case(NamedTuple):
         return values.astype(NUMPY_DTYPES[self.input_dtype])
 
 
+MQA_LENGTHS = {"16k": 16 * K, "200k": 200 * K, "1m": K * K}
 CASES = {
     "gqa-4k": Case((4 * K,)),
     "gqa-16k": Case((16 * K,)),
@@ -70,7 +82,12 @@ CASES = {
     "g7-128k": Case((128 * K,), 28, 4),
     "d64-128k": Case((128 * K,), 64, 8, 64),
     "ragged": Case((64 * K, 32 * K, 16 * K, 8 * K, *[4 * K] * 4, *[K] * 8)),
-    "draft4-128k": Case((128 * K,), q_tokens=4),
+    **{f"draft{tokens}-128k": Case((128 * K,), q_tokens=tokens) for tokens in (4, 8, 16, 32, 64)},
+    "draft8-4k": Case((4 * K,), q_tokens=8),
+    # One KV head is what each of eight ranks holds once the heads are cut.
+    **{f"mqa{heads}-{name}": Case((tokens,), heads, 1) for heads in (4, 16) for name, tokens in MQA_LENGTHS.items()},
+    "latent-128k": Case((128 * K,), 16, 1, 576, own_value_dim=512),  # These are DeepSeek-V3's heads, cut eight ways.
+    "latent128-128k": Case((128 * K,), 128, 1, 576, own_value_dim=512),
     "fp8-128k": Case((128 * K,), dtype="float8_e4m3"),
     "int8-128k": Case((128 * K,), dtype="int8"),
     "f16-128k": Case((128 * K,), dtype="float16"),
@@ -81,19 +98,27 @@ VARIANT_CASES = {
     "variants-16k": Case((16 * K,)),
     "variants-128k": Case((128 * K,)),
     "window-1m": Case((K * K,)),
-    "latent-128k": Case((128 * K,), 16, 1, 576),  # These are DeepSeek-V3's 128 heads, split eight ways.
 }
 # Each query token belongs to a fork of its own.
-FORK_CASES = {"forks8-32k": Case((32 * K,), q_tokens=8), "forks32-32k": Case((32 * K,), q_tokens=32)}
+FORK_CASES = {f"forks{count}-{size}k": Case((size * K,), q_tokens=count) for size in (32, 128) for count in (8, 32)}
 PREFILL_CASES = {
     "1k": Case((K,), q_tokens=K),
     "8k": Case((8 * K,), q_tokens=8 * K),
+    "16k": Case((16 * K,), q_tokens=16 * K),
     "32k": Case((32 * K,), q_tokens=32 * K),
     "4k-after-128k": Case((132 * K,), q_tokens=4 * K),
     "256k": Case((256 * K,), q_tokens=256 * K),
     "d64-8k": Case((8 * K,), 64, 8, 64, q_tokens=8 * K),
     "d256-8k": Case((8 * K,), 16, 8, 256, q_tokens=8 * K),
     "int8-8k": Case((8 * K,), dtype="int8", q_tokens=8 * K),
+    "d64-16k": Case((16 * K,), 64, 8, 64, q_tokens=16 * K),
+    "d96-16k": Case((16 * K,), 32, 32, 96, q_tokens=16 * K),
+    "d192-16k": Case((16 * K,), 16, 16, 192, q_tokens=16 * K, own_value_dim=128),
+    "d256-16k": Case((16 * K,), 16, 2, 256, q_tokens=16 * K),
+    "d512-16k": Case((16 * K,), 16, 2, 512, q_tokens=16 * K),
+    "latent-16k": Case((16 * K,), 16, 1, 576, q_tokens=16 * K, own_value_dim=512),
+    "int8-16k": Case((16 * K,), dtype="int8", q_tokens=16 * K),
+    "fp8-16k": Case((16 * K,), dtype="float8_e4m3", q_tokens=16 * K),
 }
 TRAFFIC_CASES = {name: case for name, case in (CASES | PREFILL_CASES).items() if len(case.lengths) == 1}
 

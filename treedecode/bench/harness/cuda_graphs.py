@@ -1,12 +1,15 @@
-"""Times GPU work by replaying it from a CUDA graph, which leaves the host out."""
+"""Times GPU work without the host's part, by replaying it from a CUDA graph or by queueing it in advance."""
 
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 
 REPLAYS, WARM_UP_REPLAYS, MIN_CALLS = 15, 3, 8
+FASTEST_CLOCK = 2e9
+STALL = 'extern "C" __global__ void stall(long long n) { for (auto start = clock64(); clock64() - start < n;); }'
 Call = Callable[[int], Any]  # It takes the index of a copy of the cache.
 
 
@@ -14,11 +17,12 @@ def _rotation(copies: int) -> list[int]:
     return [index % copies for index in range(max(copies, MIN_CALLS))]
 
 
-def _time_replays(replay: Callable[[], None], calls: int) -> float:
+def _time_replays(replay: Callable[[], object], calls: int, before: Callable[[], object] = lambda: None) -> float:
     """Returns the microseconds per call. `replay` must launch on CuPy's current stream."""
     start, end, times = cupy.cuda.Event(), cupy.cuda.Event(), []
     cupy.cuda.runtime.deviceSynchronize()
     for _ in range(REPLAYS):
+        before()
         start.record()
         replay()
         end.record()
@@ -34,6 +38,21 @@ def time_in_graph(call: Call, copies: int) -> float:
         stream.begin_capture()
         results = [call(index) for index in order]
         return _time_replays(stream.end_capture().launch, len(results))
+
+
+def time_queued(call: Call, copies: int) -> float:
+    """Times ordinary calls. The GPU is held up until the host has queued them all."""
+    order, stall = _rotation(copies), cupy.RawKernel(STALL, "stall")
+
+    def calls() -> None:
+        for index in order:
+            call(index)
+
+    calls()
+    start = time.perf_counter()
+    calls()
+    cycles = int(2 * (time.perf_counter() - start) * FASTEST_CLOCK)
+    return _time_replays(calls, len(order), lambda: stall((1,), (1,), (cupy.int64(cycles),)))
 
 
 def time_in_torch_graph(call: Call, copies: int) -> float:

@@ -138,6 +138,11 @@ class Streams:
         yield Row(case, OURS, self._first_token_microseconds(document + self.text(QUESTION_TOKENS)))
         again = [self._first_token_microseconds(document + self.text(QUESTION_TOKENS)) for _ in range(3)]
         yield Row(case, f"{OURS}, with the document cached", statistics.median(again))
+        for count, method in ((1, OURS), (BATCH, f"{OURS}, {BATCH} streams")):
+            prompts = [document + self.text(QUESTION_TOKENS) for _ in range(count)]
+            yield Row(
+                f"a step on one document of {tokens}", method, self.step_microseconds(prompts, SAMPLING["greedy"])
+            )
         with self._flowing([self.text(QUESTION_TOKENS) for _ in range(BYSTANDERS)], SAMPLING["greedy"]) as arrivals:
             start, shared = time.perf_counter(), self._first_token_microseconds(self.text(tokens + QUESTION_TOKENS))
             self._wait_for(arrivals, 1)

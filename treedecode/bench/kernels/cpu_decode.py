@@ -35,7 +35,13 @@ def measure(name: str, case: Case, kernel: str, with_peers: bool) -> list[Row]:
             rows.append(Row(name, OURS, time, checked_error(OURS, out[-1:], expected, case.dtype)))
             # PyTorch runs in this one process, so it is comparable only if that may use every rank's cores.
             comparable = topology.nodes == 1 and cores == len(os.sched_getaffinity(0))
-            if with_peers and comparable and case.dtype == case.input_dtype and importlib.util.find_spec("torch"):
+            if (
+                with_peers
+                and comparable
+                and case.dtype == case.input_dtype
+                and not case.is_latent
+                and importlib.util.find_spec("torch")
+            ):
                 rows += _time_pytorch(name, case, cores, (q, k, v), expected)
         topology.gather(None)  # The other ranks sleep here meanwhile.
     return rows

@@ -3,24 +3,31 @@
 import importlib.util
 import struct
 from pathlib import Path
+from typing import Any
 
 import cupy
 import numpy as np
 
-from ... import Engine
+from ... import Engine, Sequence
 from ...kernels.cuda.launch import Kernel, current_gpu
-from ..harness import OURS, Case, Row, backend_of, checked_error
+from ..harness import OURS, Case, Row, checked_error
 from ..harness.arrays import gpu_reference, random_inputs
-from ..harness.cuda_graphs import time_in_graph
+from ..harness.cases import FORK_CASES
+from ..harness.cuda_graphs import time_in_graph, time_queued
 from ..harness.internals import attend_batch
 
 READ = struct.Struct("QqQ")
+OWN_TOKENS = 256
 
 
 def measure(name: str, case: Case, kernel: str, with_peers: bool) -> list[Row]:
     q, k, v = random_inputs(case, "cuda")
     q = q.reshape(len(case.lengths), case.q_tokens, case.q_heads, case.dim)
-    rows = _time_ours(name, case, kernel, q, k, v)
+    with Engine(
+        device=f"cuda:{q.device.id}", kernel=kernel, cache_size=int(1.5 * case.copies * case.cache_bytes)
+    ) as engine:
+        caches = [[case.filled(engine, k[span], v[span]) for span in case.spans] for _ in range(case.copies)]
+        rows = (_time_forks if name in FORK_CASES else _time_ours)(name, case, caches, q, k, v)
     rows.append(Row(name, "plain read", time_read(case.cache_bytes, case.copies)))
     if with_peers and importlib.util.find_spec("torch"):
         from .gpu_libraries import time_libraries
@@ -30,23 +37,36 @@ def measure(name: str, case: Case, kernel: str, with_peers: bool) -> list[Row]:
     return rows
 
 
-def _time_ours(name: str, case: Case, kernel: str, q: cupy.ndarray, k: cupy.ndarray, v: cupy.ndarray) -> list[Row]:
-    size = int(1.1 * case.copies * case.cache_bytes)
-    with Engine(device=f"cuda:{q.device.id}", kernel=kernel, cache_size=size) as engine:
-        caches = [[case.filled(engine, k[span], v[span]) for span in case.spans] for _ in range(case.copies)]
+def _time_ours(name: str, case: Case, caches: list[list[Sequence]], q: Any, k: Any, v: Any) -> list[Row]:
+    if case.dtype != case.input_dtype:  # An 8-bit cache is checked against what it stored.
+        k, v = (cupy.asarray(np.concatenate(part)) for part in zip(*(s.read() for s in caches[0]), strict=True))
+    return _time_batches(name, case, caches, q, gpu_reference(case, q, k, v))
 
-        def attend(copy: int) -> cupy.ndarray:
-            return attend_batch(caches[copy], q)
 
-        if case.dtype != case.input_dtype:  # An 8-bit cache is checked against what it stored.
-            k, v = (cupy.asarray(np.concatenate(part)) for part in zip(*(s.read() for s in caches[0]), strict=True))
-        last = attend(0).get().reshape(q.shape)[:, -1]
-        error = checked_error(OURS, last, gpu_reference(case, q, k, v), case.dtype)
-        rows = [Row(name, OURS, time_in_graph(attend, case.copies), error)]
-        if current_gpu().arch >= 90:
-            backend_of(engine).attention.start_early = False
-            rows.append(Row(name, f"{OURS}, no dependent launch", time_in_graph(attend, case.copies)))
-        return rows
+def _time_forks(name: str, case: Case, caches: list[list[Sequence]], q: Any, k: Any, v: Any) -> list[Row]:
+    """Each query token has a fork, with up to OWN_TOKENS tokens of its own. The peers attend to the prefix alone."""
+    counts, rng = np.linspace(OWN_TOKENS, 1, case.q_tokens, dtype=int).tolist(), cupy.random.default_rng(1)
+    batches, q, expected = [[prefix.fork() for _ in counts] for (prefix,) in caches], q.swapaxes(0, 1), []
+    for index, count in enumerate(counts):
+        own = [case.random(rng, count, case.kv_heads) for _ in "kv"]
+        for batch in batches:
+            batch[index].append(*own)
+        whole = [
+            cupy.concatenate([a.view(np.uint16), b.view(np.uint16)]).view(a.dtype)
+            for a, b in zip((k, v), own, strict=True)
+        ]
+        expected.append(gpu_reference(case._replace(lengths=(len(k) + count,), q_tokens=1), q[index, None], *whole))
+    return _time_batches(name, case, batches, q, np.concatenate(expected))
+
+
+def _time_batches(name: str, case: Case, batches: list[list[Sequence]], q: Any, expected: np.ndarray) -> list[Row]:
+    def attend(copy: int) -> Any:
+        return attend_batch(batches[copy], q)
+
+    error = checked_error(OURS, attend(0).get().reshape(expected.shape), expected, case.dtype)
+    # This comes first, since a call on a captured sequence waits for the GPU.
+    eager = Row(name, f"{OURS}, eager", time_queued(attend, case.copies))
+    return [Row(name, OURS, time_in_graph(attend, case.copies), error), eager]
 
 
 def time_read(cache_bytes: int, copies: int) -> float:

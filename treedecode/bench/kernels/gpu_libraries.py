@@ -29,14 +29,14 @@ def time_libraries(name: str, case: Case, q: cupy.ndarray, k: cupy.ndarray, v: c
     if case.dtype == "float8_e4m3":
         keys, values = keys.to(torch.float8_e4m3fn), values.to(torch.float8_e4m3fn)
         k, v = cupy.from_dlpack(keys.float()), cupy.from_dlpack(values.float())
-    expected = gpu_reference(case, q, k, v)
+    expected = gpu_reference(case, q, k, v)[:, -1]
 
     best: dict[str, Row] = {}
     for method, call in _forms(case, queries, keys, values):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                last = call(0).reshape(queries.shape)[:, -1]
+                last = call(0).reshape(*queries.shape[:-1], -1)[:, -1]
         except RuntimeError as error:
             log.warning("%s: a form of %s does not run here: %s", name, method, str(error).splitlines()[0])
             continue
@@ -50,10 +50,10 @@ def time_libraries(name: str, case: Case, q: cupy.ndarray, k: cupy.ndarray, v: c
 
 
 def _forms(case: Case, q: Any, k: Any, v: Any) -> Forms:
-    if len(case.lengths) == 1 and case.dtype == case.input_dtype:
+    if len(case.lengths) == 1 and case.dtype == case.input_dtype and not case.is_latent:
         yield from _pytorch_forms(case, q[0], k, v)
     if importlib.util.find_spec("flashinfer"):
-        yield from _flashinfer_forms(case, q.flatten(0, 1), k, v)
+        yield from (_flashinfer_latent if case.is_latent else _flashinfer_forms)(case, q.flatten(0, 1), k, v)
 
 
 def _pytorch_forms(case: Case, q: Any, k: Any, v: Any) -> Forms:
@@ -79,35 +79,49 @@ def _pytorch_call(backend: Any, queries: Any, caches: list[Any], shape: Any) -> 
     return call
 
 
+def _integers(values: Any) -> Any:
+    return torch.tensor(np.array(values), dtype=torch.int32, device="cuda")
+
+
+def _workspace() -> Any:
+    return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+
+
+def _flashinfer_latent(case: Case, q: Any, k: Any, _: Any) -> Forms:
+    import flashinfer
+
+    pages, dims = len(k) // PAGE_TOKENS, [case.value_dim, case.dim - case.value_dim]
+    caches = [k.view(pages, PAGE_TOKENS, -1).clone().split(dims, dim=2) for _ in range(case.copies)]
+    backend = "fa3" if torch.cuda.get_device_capability() == (9, 0) else "fa2"
+    latent = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend=backend)
+    paging = map(_integers, ([0, 1], [0, pages], range(pages), [len(k)]))
+    latent.plan(*paging, case.q_heads, *dims, PAGE_TOKENS, False, case.dim**-0.5, q.dtype, k.dtype)
+    yield "FlashInfer MLA", lambda copy: latent.run(*q.split(dims, dim=2), *caches[copy])
+
+
 def _flashinfer_forms(case: Case, q: Any, k: Any, v: Any) -> Forms:
     import flashinfer
 
-    def integers(values: Any) -> Any:
-        return torch.tensor(np.array(values), dtype=torch.int32, device="cuda")
-
-    def workspace() -> Any:
-        return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
-
     count, starts = len(case.lengths), np.cumsum([0, *case.lengths]) // PAGE_TOKENS
     caches = [tuple(x.unflatten(0, (-1, PAGE_TOKENS)).clone() for x in (k, v)) for _ in range(case.copies)]
-    paging = integers(starts), integers(range(starts[-1])), integers([PAGE_TOKENS] * count)
+    paging = _integers(starts), _integers(range(starts[-1])), _integers([PAGE_TOKENS] * count)
     plan = *paging, case.q_heads, case.kv_heads, case.dim, PAGE_TOKENS
     dtypes = {"q_data_type": q.dtype, "kv_data_type": k.dtype}
 
     if case.q_tokens > 1:
-        prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), backend="fa2")
-        prefill.plan(integers(np.arange(count + 1) * case.q_tokens), *plan, causal=True, **dtypes)
+        prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend="fa2")
+        prefill.plan(_integers(np.arange(count + 1) * case.q_tokens), *plan, causal=True, **dtypes)
         yield "FlashInfer tensor cores", lambda copy: prefill.run(q, caches[copy])
         return
-    tensor = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(), use_tensor_cores=True, backend="fa2")
+    tensor = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace(), use_tensor_cores=True, backend="fa2")
     tensor.plan(*plan, **dtypes)
     yield "FlashInfer tensor cores", lambda copy: tensor.run(q, caches[copy])
     if case.q_heads // case.kv_heads in (1, 2, 3, 4, 8):  # It is built for these group sizes only.
-        plain = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace())
+        plain = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace())
         plain.plan(*plan, **dtypes)
         yield "FlashInfer CUDA cores", lambda copy: plain.run(q, caches[copy])
     longest = max(case.lengths)
-    table = integers(np.minimum(starts[:-1, None] + np.arange(longest // PAGE_TOKENS), starts[-1] - 1))
-    fixed = workspace(), table, integers(case.lengths), longest
+    table = _integers(np.minimum(starts[:-1, None] + np.arange(longest // PAGE_TOKENS), starts[-1] - 1))
+    fixed = _workspace(), table, _integers(case.lengths), longest
     xqa = flashinfer.decode.xqa_batch_decode_with_kv_cache
     yield "FlashInfer XQA", lambda copy: xqa(q, caches[copy], *fixed, bmm1_scale=case.dim**-0.5)

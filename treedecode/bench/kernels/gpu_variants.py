@@ -10,16 +10,15 @@ from ..harness import OURS, Case, Row, checked_error
 from ..harness.arrays import random_inputs, to_host
 from ..harness.cases import CASES
 from ..harness.cuda_graphs import time_in_graph
-from .gpu_decode import time_read
 
-WINDOW, LATENT_VALUE_DIM = 4096, 512
+WINDOW = 4096
 
 
 def measure(name: str, case: Case, kernel: str) -> list[Row]:
     q, k, v = random_inputs(case, "cuda")
     size = int(1.2 * case.copies * case.cache_bytes)
     with Engine(device=f"cuda:{q.device.id}", kernel=kernel, cache_size=size) as engine:
-        timings = {"variants": _score_variants, "window": _window, "latent": _latent}[name.partition("-")[0]]
+        timings = {"variants": _score_variants, "window": _window}[name.partition("-")[0]]
         rows = [Row(name, *timing) for timing in timings(engine, case, q, k, v)]
     cupy.get_default_memory_pool().free_all_blocks()
     return rows
@@ -54,8 +53,3 @@ def _window(engine: Engine, case: Case, q: Any, k: Any, v: Any) -> list[tuple[An
     forks = [long.fork(len(k) - copy * WINDOW) for copy in range(short.copies)]  # No two windows overlap.
     plain = _timed(OURS, _copies(engine, short, *visible), q, *visible)
     return [(*plain, "a plain 4K cache"), _timed(f"{OURS}, 4K window", forks, q, *visible, window=WINDOW)]
-
-
-def _latent(engine: Engine, case: Case, q: Any, k: Any, v: Any) -> list[tuple[Any, ...]]:
-    seqs = _copies(engine, case, k, None, value_dim=LATENT_VALUE_DIM, values_in_keys=True)
-    return [_timed(OURS, seqs, q, k, k[..., :LATENT_VALUE_DIM]), ("plain read", time_read(k.nbytes, case.copies))]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import Engine, Sequence, bigbird_blocks, reference
+from ...kernels.abi import WIDE_DIM
 from ...sizes import format_size
 from ..harness import OURS, Case, Row, backend_of, checked_error, loop_microseconds
 from ..harness.arrays import array_module, random_inputs, to_host, to_torch
@@ -52,14 +53,14 @@ def _measure(name: str, case: Case, device: str, kernel: str, with_peers: bool) 
         return timed._replace(error=error, note=timed.note + note)
 
     gc.collect()  # The last case's memory must not be freed in the middle of this one.
-    cache_bytes, cached = int(1.1 * case.cache_bytes), length - case.q_tokens
+    cache_bytes, cached = int(1.25 * case.cache_bytes), length - case.q_tokens
     cuda: Any = None if device == "cpu" else array_module(device).cuda
     free = cuda and cuda.runtime.memGetInfo()[0]
     with Engine(device=device, kernel=kernel, cache_size=cache_bytes) as engine:
         seq = case.filled(engine, k[:cached], v[:cached])
         # A new pool has no spare blocks and gives none back, so the fall in free memory is the peak of its use.
         with cuda.using_allocator(cuda.MemoryPool().malloc) if cuda else contextlib.nullcontext():
-            out = seq.decode(q, k[cached:], v[cached:])
+            out = seq.decode(q, k[cached:], None if case.is_latent else v[cached:])
             workspace = cuda and free - cuda.runtime.memGetInfo()[0] - cache_bytes - out.nbytes
         taken = "" if workspace is None else f"; workspace {format_size(workspace)}"
         check = SpotCheck(case, seq, q, k, v)
@@ -71,8 +72,10 @@ def _measure(name: str, case: Case, device: str, kernel: str, with_peers: bool) 
             microseconds = loop_microseconds(lambda: seq.attend(q, blocks=blocks), device)
             rows.append(Row(name, f"{OURS}, BigBird", microseconds, error))
         threads = backend_of(engine).threads
-    if with_peers and case.dtype == case.input_dtype:
+    if with_peers and case.dtype == case.input_dtype and case.dim <= WIDE_DIM:
         for method, backend in (CPU_BACKENDS if device == "cpu" else GPU_BACKENDS).items():
+            if case.value_dim != case.dim and backend == "FLASH_ATTENTION":  # It needs one dim for keys and values.
+                continue
             forms = _pytorch_forms(backend, threads, q, k, v)
             timed = [row(method, call, check.last_error(method, call()[0, :, -1].float().cpu())) for call in forms]
             rows += sorted(timed, key=lambda found: found.microseconds)[:1]

@@ -37,11 +37,9 @@ def kernel(
         device, hardware = probe(device, kernel)
         if device == "cpu" and VARIANT_CASES.keys() & names:
             raise InvalidRequest(f"these cases are for GPUs: {', '.join(VARIANT_CASES)}")
-        if device != "cpu" and FORK_CASES.keys() & names:
-            raise InvalidRequest(f"these cases are for CPUs (--device cpu): {', '.join(FORK_CASES)}")
         if device != "cpu" and comm.size > 1:
             raise InvalidRequest("on GPUs this times one rank: use `bench combine` for several, or --device cpu")
-        names = names or (["gqa-128k"] if device == "cpu" else [*CASES, *VARIANT_CASES])
+        names = names or (["gqa-128k"] if device == "cpu" else [*KERNEL_CASES])
         setting = f"{hardware}; kernel {kernel}"
         rows = collect(_kernel_rows(names, device, kernel, peers), setting, output)
         if comm.rank == 0:  # The other ranks have no rows.

@@ -16,6 +16,7 @@ from .device import Device
 from .streams import Streams
 
 TO_GPU, TO_HOST = runtime.memcpyHostToDevice, runtime.memcpyDeviceToHost
+MARGIN_BYTES = BLOCK_BYTES  # The prefill kernel's tensor maps begin before the first block, and that must be mapped.
 
 
 class DeviceTable(Table):
@@ -46,11 +47,11 @@ class GpuMemory:
         self.is_default_size = not wanted_bytes
         self.capacity = (wanted_bytes or int(resources.MEMORY_SHARES["cuda"] * free / device.sharers)) // BLOCK_BYTES
         self._blocks = topology.together(lambda: self._allocate(free))
-        self.address = self._blocks.ptr
+        self.address = self._blocks.ptr + MARGIN_BYTES
 
     def _allocate(self, free: int) -> cupy.cuda.Memory:
         try:
-            return cupy.cuda.Memory(self.capacity * BLOCK_BYTES)
+            return cupy.cuda.Memory(MARGIN_BYTES + self.capacity * BLOCK_BYTES)
         except runtime.CUDARuntimeError as error:
             raise Unavailable(
                 f"cannot take a cache of {format_size(self.capacity * BLOCK_BYTES)} on GPU {self._device.index}, where "
@@ -65,7 +66,7 @@ class GpuMemory:
         del self._blocks
         self.capacity = capacity
         self._blocks = self._allocate(runtime.memGetInfo()[0])
-        self.address = self._blocks.ptr
+        self.address = self._blocks.ptr + MARGIN_BYTES
         if contents is not None:
             self.write_blocks(kept, contents)
 

@@ -9,10 +9,16 @@ from cupy.cuda import runtime
 from ...api.tensors import GpuTensor, Tensor
 from ...comm.cuda.group import GpuGroup
 from ...kernels import abi
-from ...kernels.cuda.combine import from_row
+from ...kernels.cuda.combine import Splits, from_row
 from ...kernels.cuda.launch import beside_capture
 from ...kernels.cuda.prefill import PrefillKernel
-from ...kernels.cuda.prefill_variants import choose_prefill, choose_splits, choose_weight_splits, choose_weights
+from ...kernels.cuda.prefill_variants import (
+    choose_prefill,
+    choose_splits,
+    choose_weight_splits,
+    choose_weights,
+    split_width,
+)
 from ...kernels.cuda.variants import Hooks
 from ...kernels.layout import Layout, divide_up
 from ..fields import Fields, masking_fields, step_fields, work_fields
@@ -87,12 +93,12 @@ class Prefill:
         self._launch(kernel, step, splits, output, 0 if direct else states)
         if not direct:
             merged = group.states_address if group else 0
-            self._decode.kernels.merge_splits(stream, states, splits, rows, width, output, merged)
+            self._decode.kernels.merge_splits(stream, _left_by(step, states, splits), output, merged)
         if group and output != abi.NO_OUTPUT:
             group.merge(stream, rows, width, output)
 
     def _splits(self, kernel: PrefillKernel, step: Step, part: Step) -> int:
-        most = SCRATCH_BYTES // (4 * part.tokens * part.heads * step.layout.state_width)
+        most = SCRATCH_BYTES // (4 * part.tokens * part.heads * split_width(step.layout))
         return choose_splits(self._gpu, step.layout, kernel.units(*part.head_rows), _seen_pages(step), most)
 
     def _run_in_slices(self, kernel: PrefillKernel, step: Step, group: GpuGroup, output: Fields) -> None:
@@ -114,13 +120,19 @@ class Prefill:
     def _merge_slice(self, part: Step, group: GpuGroup, scratch: Scratch, splits: int, output: Fields) -> None:
         rows, width, stream = part.tokens * part.heads, part.layout.state_width, self._merging.ptr
         self._merging.wait_event(scratch.written)
-        self._decode.kernels.merge_splits(stream, scratch.memory.ptr, splits, rows, width, output, group.states_address)
+        self._decode.kernels.merge_splits(
+            stream, _left_by(part, scratch.memory.ptr, splits), output, group.states_address
+        )
         self._merging.record(scratch.read)
         group.merge(stream, rows, width, output)
 
     def close(self) -> None:
         self._scratch.clear()
         del self.kernel
+
+
+def _left_by(step: Step, address: int, splits: int) -> Splits:
+    return Splits(address, splits, step.tokens * step.heads, step.layout.state_width, split_width(step.layout))
 
 
 def _address_on_gpu(tensor: Tensor) -> Fields:

@@ -9,11 +9,11 @@ import cupy
 
 from .. import abi
 from ..layout import Layout, divide_up
-from .combine import MergeSplits
+from .combine import MergeSplits, Splits
 from .compiler import SOURCES
 from .launch import Kernel, current_gpu
 from .prefill import PrefillKernel
-from .prefill_variants import task_cost_pages
+from .prefill_variants import split_width, task_cost_pages
 from .variants import MOST_UNIT_FLOATS, Grid, Hooks, Variant, choose_variant, defines
 
 HEAD, WORK, MASKING = map(struct.Struct, (abi.STEP + abi.TARGETS, abi.WORK, abi.MASKING))
@@ -44,7 +44,6 @@ class Runs(NamedTuple):
 class Attention:
     def __init__(self, portable: bool) -> None:
         self.gpu, self.portable = current_gpu(), portable
-        self.start_early = True
         # Graphs have their own, so that a replay and an eager call on another stream cannot disturb each other.
         self.scratch = [Scratch(self.gpu.multiprocessors) for _ in ("eager", "captured")]
         self.merge_splits = MergeSplits(self.gpu)
@@ -97,15 +96,15 @@ class Attention:
         if runs:
             self._plan_runs(stream, layout, hooks, variant, kernel.parameters, runs)
             runs.kernel.launch_runs(stream, step, group, runs.memory.ptr)
-        kernel.launch(stream, grid, 32 * variant.warps, self.start_early)
+        kernel.launch(stream, grid, 32 * variant.warps, start_early=True)
         if merges_later:
-            rows = head_rows[0] * layout.kv_heads
-            self.merge_splits(stream, scratch.partials, grid[0], rows, layout.state_width, output, states)
+            rows, width = head_rows[0] * layout.kv_heads, layout.state_width
+            self.merge_splits(stream, Splits(scratch.partials, grid[0], rows, width, width), output, states)
 
     def _plan_runs(self, stream: int, layout: Layout, hooks: Hooks, variant: Variant, attend: Any, runs: Runs) -> None:
         rest = struct.Struct(f"{len(runs.hints)}i{4 * (variant.max_batch - len(runs.hints))}x4i")
         kernel = self._kernel("plan_runs", layout, hooks, variant, rest.size)
-        most_states = (runs.memory.size - PLAN_BYTES) // (4 * layout.state_width)
+        most_states = (runs.memory.size - PLAN_BYTES) // (4 * split_width(layout))
         limits = runs.kernel.variant.block_rows, task_cost_pages(layout), self.gpu.multiprocessors, most_states
         ctypes.memmove(kernel.parameters, attend, len(attend))
         rest.pack_into(kernel.parameters, len(attend), *runs.hints, *limits)

@@ -13,6 +13,7 @@ constexpr int SCALES_OFFSET = VALUES_OFFSET + TILE_TOKENS * VALUE_STRIDE;  // pe
 constexpr int TILE_BYTES = SCALES_OFFSET + (QUANTIZED ? TILE_TOKENS * 8 : 0);
 constexpr int BLOCK_TILES = BLOCK_BYTES / TILE_BYTES;
 constexpr int STATE_WIDTH = VALUE_DIM + STATE_TRAILER;
+constexpr int SPLIT_WIDTH = round_up(STATE_WIDTH, 8);  // A prefill kernel's states fill whole sectors of L2.
 constexpr int CHUNK_DIMS = 16 / ITEM_BYTES;  // The widest load covers this many dims.
 constexpr bool WIDE = KEY_DIM > 256 || VALUE_DIM > 256;  // A whole tile does not fit a warp's registers.
 constexpr bool HALF_QUERIES = DTYPE != BFLOAT16;  // Tensor cores get float16, in which 8-bit codes are exact.

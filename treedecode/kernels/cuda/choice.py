@@ -2,6 +2,7 @@
 
 import enum
 
+from ..abi import WIDE_DIM
 from ..layout import Layout
 from .prefill_variants import has_prefill
 from .variants import Gpu, most_unit_rows, uses_tensor_cores
@@ -15,10 +16,12 @@ class Path(enum.Enum):
 
 
 def choose_path(gpu: Gpu, portable: bool, layout: Layout, head_rows: tuple[int, ...], shares_pages: bool) -> Path:
-    """`head_rows` has each sequence's query rows per KV head. No path reads a page twice if another reads it once."""
+    """`head_rows` has each sequence's query rows per KV head."""
     if layout.striped:
         return Path.STRIPED
-    reads_again = shares_pages or max(head_rows) > most_unit_rows(layout)
+    # Widening the codes of a wide head takes a prefill kernel as long as three passes take attend.cu.
+    passes = 3 if layout.quantized and max(layout.stored_dims) > WIDE_DIM else 1
+    reads_again = shares_pages or max(head_rows) > passes * most_unit_rows(layout)
     if not (reads_again and uses_tensor_cores(layout, gpu, portable) and has_prefill(layout, gpu)):
         return Path.DECODE
     return Path.PREFILL if len(head_rows) == 1 else Path.RUNS

@@ -1,7 +1,7 @@
 """Launches combine.cu, merge_splits.cu, host_merge.cu, fold.cu and addends.cu."""
 
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import abi
 from ..folding import Fold
@@ -12,6 +12,7 @@ from .variants import Gpu
 
 HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ4i"), struct.Struct(abi.PEERS)
 OUTPUT, FOLD = struct.Struct(abi.OUTPUT), struct.Struct(abi.FOLD)
+SPLITS = struct.Struct(abi.OUTPUT + "QQ5i0q")
 ADDENDS = struct.Struct(abi.ADDENDS + "QifI0q")
 HOST_MERGE = struct.Struct(abi.OUTPUT + "Q4iQQQq")
 THREADS, SPLITS_PER_TEAM = 256, 9
@@ -34,16 +35,25 @@ class MoveStates:
         self._kernel.launch(stream, (divide_up(rows * width // 4, THREADS), 1, 1), THREADS)
 
 
+class Splits(NamedTuple):
+    """The states [split][row] that a kernel has left. A row has `width` floats, and the next one is `stride` on."""
+
+    address: int
+    splits: int
+    rows: int
+    width: int
+    stride: int
+
+
 class MergeSplits:
     def __init__(self, gpu: Gpu) -> None:
-        self._kernel = Kernel(gpu, SOURCES / "merge_splits.cu", "merge_splits", {}, HEAD.size)
+        self._kernel = Kernel(gpu, SOURCES / "merge_splits.cu", "merge_splits", {}, SPLITS.size)
 
-    def __call__(
-        self, stream: int, states: int, splits: int, rows: int, width: int, output: tuple[int, ...], merged: int
-    ) -> None:
+    def __call__(self, stream: int, states: Splits, output: tuple[int, ...], merged: int) -> None:
         """Writes state rows to the address `merged` or, if that is 0, finished rows to `output`."""
+        address, splits, rows, width, stride = states
         teams = min(1 << (divide_up(splits, SPLITS_PER_TEAM) - 1).bit_length(), 16)
-        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, splits, teams)
+        SPLITS.pack_into(self._kernel.parameters, 0, *output, address, merged, rows, width, splits, teams, stride)
         threads = teams * rows * (width - abi.STATE_TRAILER) // 4
         self._kernel.launch(stream, (divide_up(threads, THREADS), 1, 1), THREADS, start_early=True)
 

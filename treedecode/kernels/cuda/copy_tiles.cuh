@@ -15,14 +15,16 @@ class TileLoader {
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(cache_policy));
   }
 
+  // The copy engine needs no head start.
   DEVICE void prefetch_step(const Tiles&) const {}
+  template <bool IS_VALUE>
+  DEVICE Tiles load(const Tiles& tiles) const { return tiles; }
 
   // The tensor map is [block][16 bytes][token][dim], and begins 16 tokens too early. A copy that begins at a later
   // token, and as much further on in the block, has the stale tokens out of its bounds. Those arrive as zeros.
-  template <bool IS_VALUE, class Buffer, class Wait>
-  DEVICE void fill(const Tiles& tiles, Buffer& buffer, StepKeys&, Barrier& barrier, Wait make_room) const {
+  template <bool IS_VALUE, class Buffer>
+  DEVICE void fill(const Tiles& tiles, Buffer& buffer, StepKeys&, Barrier& barrier) const {
     constexpr int LINES = divide_up(IS_VALUE ? VALUE_DIM : KEY_DIM, LINE_DIMS);
-    make_room();
     __syncwarp();
     if (lane_index() == 0) barrier.arrive_and_expect((STEP_TILES + 3 - warp) / 4 * LINES * TILE_TOKENS * LINE_BYTES);
     const int own_fresh = tiles.fresh_tokens();

@@ -30,21 +30,24 @@ DEVICE void feed_keys(const Task& task, unsigned& turn) {
   const int* blocks = task.shard().blocks;
   KeyWalk<STRETCH> walk(task);
   Tiles before, current;
+  auto keys = loader.load<false>(current);
   for (int round = -1;; round++) {  // The first round only looks ahead, and the last only brings values.
     const bool has_ended = round > 0 && current.is_empty;
     const Tiles next = has_ended ? current : gather_tiles(walk, task.parameters.step, blocks, task.head);
+    const auto values = loader.load<true>(before);
     if (round >= 0 && !has_ended) {
-      StepKeys& keys = keys_of(turn);
-      loader.fill<false>(current, key_buffer(turn), keys, key_ring.filled[turn % STAGES], [&] {
-        key_ring.await_emptied(turn);
-        if (threadIdx.x < STEP_TILES) keys.positions[threadIdx.x] = current.position;
-        if (threadIdx.x == 0) keys.unmasked = current.unmasked, keys.is_last = next.is_empty;
-      });
+      StepKeys& about = keys_of(turn);
+      key_ring.await_emptied(turn);
+      if (threadIdx.x < STEP_TILES) about.positions[threadIdx.x] = current.position;
+      if (threadIdx.x == 0) about.unmasked = current.unmasked, about.is_last = next.is_empty;
+      loader.fill<false>(keys, key_buffer(turn), about, key_ring.filled[turn % STAGES]);
     }
+    keys = loader.load<false>(next);
     loader.prefetch_step(next);
-    if (round > 0 && !ONE_RING)
-      loader.fill<true>(before, value_buffer(turn - 1), keys_of(turn - 1), value_ring.filled[(turn - 1) % STAGES],
-                        [&] { value_ring.await_emptied(turn - 1); });
+    if (round > 0 && !ONE_RING) {
+      value_ring.await_emptied(turn - 1);
+      loader.fill<true>(values, value_buffer(turn - 1), keys_of(turn - 1), value_ring.filled[(turn - 1) % STAGES]);
+    }
     if (has_ended) return;
     turn += round >= 0, before = current, current = next;
   }

@@ -7,6 +7,7 @@ struct Parameters {
   const float* states;  // [split][row]
   float* merged;
   int rows, width, splits, teams;
+  int stride;  // So many floats lie between the rows of `states`.
 };
 
 constexpr int THREADS = 256, AT_ONCE = 9;  // With 16 teams, one round takes a split from every SM.
@@ -14,14 +15,14 @@ constexpr int THREADS = 256, AT_ONCE = 9;  // With 16 teams, one round takes a s
 extern "C" __global__ void __launch_bounds__(THREADS, 3) merge_splits(const __grid_constant__ Parameters parameters) {
   __shared__ State by_thread[THREADS];
   const int rows = parameters.rows, width = parameters.width, dims = width - STATE_TRAILER;
-  const int teams = parameters.teams, team_threads = THREADS / teams, team = threadIdx.x / team_threads;
+  const int stride = parameters.stride, teams = parameters.teams, team_threads = THREADS / teams, team = threadIdx.x / team_threads;
   const int item = blockIdx.x * team_threads + threadIdx.x % team_threads;
   const int row = min(item / (dims / 4), rows - 1), dim = item % (dims / 4) * 4;
-  const float* first = parameters.states + row * width;
+  const float* first = parameters.states + row * stride;
   let_next_kernel_start();
   wait_for_previous_kernel();
   State state = merge_strided<AT_ONCE>({}, team, parameters.splits, teams,
-                                       [&](int split) { return load_state(first + split * rows * width, dims, dim); });
+                                       [&](int split) { return load_state(first + split * rows * stride, dims, dim); });
   by_thread[threadIdx.x] = state;
   __syncthreads();
   if (team || item >= rows * (dims / 4)) return;

@@ -27,13 +27,13 @@ class ThreadRows : public ThreadQueries {
   DEVICE void write_state(const State& state, float factor, int r) const {
     float* row = task.state(first_row + 8 * r);
     const bool is_odd = t % 2;
+    float4* const target = (float4*)(row + first_dim + 8 * is_odd + t / 2 * 4);
     UNROLL for (int j = 0; j < DIMS / 8; j += 2) {
-      auto own = [&](bool second, int i) { return (second ? numerator[j + 1][2 * r + i] : numerator[j][2 * r + i]) * factor; };
-      const float2 kept = {own(is_odd, 0), own(is_odd, 1)};
-      const float2 got = {from_lane_xor(own(!is_odd, 0), 1), from_lane_xor(own(!is_odd, 1), 1)};
-      if (has_row(r) && has_fragment(j))
-        *(float4*)(row + first_dim + 8 * (j + is_odd) + t / 2 * 4) =
-            is_odd ? float4{got.x, got.y, kept.x, kept.y} : float4{kept.x, kept.y, got.x, got.y};
+      const float *left = numerator[j] + 2 * r, *right = numerator[j + 1] + 2 * r;
+      const float x = from_lane_xor(is_odd ? left[0] : right[0], 1), y = from_lane_xor(is_odd ? left[1] : right[1], 1);
+      const float4 four = {(is_odd ? x : left[0]) * factor, (is_odd ? y : left[1]) * factor,
+                           (is_odd ? right[0] : x) * factor, (is_odd ? right[1] : y) * factor};
+      if (has_row(r) && has_fragment(j)) __stcg(target + 2 * j, four);
     }
     if (has_row(r) && t == 0 && first_dim == 0)
       *(float4*)(row + VALUE_DIM) = {state.max, state.denominator, float_from(task.signature()), 0};

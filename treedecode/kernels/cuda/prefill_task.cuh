@@ -154,7 +154,7 @@ class Task : public TaskPlace {
   DEVICE bool writes_states() const { return parameters.states; }
   DEVICE float* state(int row) const {
     long long rows_in_all = (long long)parameters.work.query_tokens * parameters.step.q_heads;
-    return parameters.states + (split * rows_in_all + result_row(row)) * STATE_WIDTH;
+    return parameters.states + (split * rows_in_all + result_row(row)) * SPLIT_WIDTH;
   }
 };
 #endif

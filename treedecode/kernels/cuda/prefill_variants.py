@@ -64,7 +64,7 @@ def _choose_wgmma(layout: Layout, gpu: Gpu, hooks: Hooks) -> PrefillVariant:
         room = gpu.shared_bytes - STATIC_SHARED_BYTES[layout.quantized] - other_bytes
         if registers <= spare_registers and 2 * stage_bytes <= room:
             break
-    stages = min(room // stage_bytes, TUNE.get("stages", max(RING_BYTES // stage_bytes, 2)), 4)
+    stages = min(room // stage_bytes, TUNE.get("stages", max(RING_BYTES // stage_bytes, 2 + layout.quantized)), 4)
     shape = {"block_rows": block_rows, "groups": groups, "keys_per_step": keys, "shared_queries": shared_queries}
     shape |= {"producer_registers": producer_registers} | TUNE | {"stages": stages}
     threads = 128 * (producers + groups)
@@ -77,6 +77,11 @@ def choose_weights(layout: Layout) -> PrefillVariant:
     shared_bytes = 2 * keys_per_step * (2 * (key_dim + 8) + 4) + block_rows * (4 * (keys_per_step + 8) + 8)
     shape = {"block_rows": block_rows, "keys_per_step": keys_per_step}
     return PrefillVariant("weights_mma.cu", "weights", shape, 256, shared_bytes)
+
+
+def split_width(layout: Layout) -> int:
+    """Returns the floats between the states that a prefill kernel leaves."""
+    return divide_up(layout.state_width, 8) * 8
 
 
 def task_cost_pages(layout: Layout) -> int:

@@ -33,9 +33,18 @@ class Products {
 
   DEVICE void load_queries() {
 #if SHARED_QUERIES
-    rows.load<4>([&](int r, int i, const unsigned (&words)[4]) {
-      query_buffer().chunk(16 * warp + 8 * r + lane_index() / 4, 4 * i + rows.t) = {words[0], words[1], words[2], words[3]};
-    });
+    auto chunk = [&](int r, int i) -> uint4& {
+      const unsigned row = 16 * warp + lane_index() / 4;
+      return (&query_buffer().chunk(row, 4 * (i % 2) + rows.t))[QueryBuffer::shift(8 * r, i / 2 * LINE_DIMS)];
+    };
+    rows.load<4>(
+        [&](int r, int i, const char* address) {
+          // Padding rows get zeros. Every SM would ask L2 for the same line for each of them.
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                       ::"r"(shared_address(&chunk(r, i))), "l"(address), "r"(rows.has_row(r) ? 16 : 0));
+        },
+        [&](int r, int i, const unsigned (&words)[4]) { chunk(r, i) = {words[0], words[1], words[2], words[3]}; });
+    asm volatile("cp.async.wait_all;" ::: "memory");
     fence_shared_for_async();
     asm volatile("bar.sync %0, 128;" ::"r"(QUERY_BARRIERS + warp / 4) : "memory");
 #else

@@ -32,7 +32,7 @@ struct RunPlan {
   Masking maskings[STEP_SEQUENCES];
   Cover covers[STEP_SEQUENCES];  // by sequence
 
-  DEVICE float* state(long long index) const { return (float*)((char*)this + PLAN_BYTES) + index * STATE_WIDTH; }
+  DEVICE float* state(long long index) const { return (float*)((char*)this + PLAN_BYTES) + index * SPLIT_WIDTH; }
 };
 static_assert(sizeof(RunPlan) <= PLAN_BYTES);
 
@@ -45,7 +45,7 @@ DEVICE State merge_runs(State state, const RunPlan& plan, int sequence, int head
     const auto run = cover.runs[i];
     const float* first = plan.state(run.first_state + head * run.rows + row);
     state = merge_strided<8>(state, first_split, run.splits, stride, [&](int split) {
-      return load_state(first + split * run.split_rows * STATE_WIDTH, VALUE_DIM, dim);
+      return load_state(first + split * run.split_rows * SPLIT_WIDTH, VALUE_DIM, dim);
     });
   }
   return state;

@@ -85,6 +85,7 @@ def choose_variant(
     tensor_cores = uses_tensor_cores(layout, gpu, portable)
     copy_engine = tensor_cores and gpu.arch >= 90
     rows = _rows_per_unit(layout, max(head_rows), tensor_cores)
+    rows = min(rows, TUNE.get("rows", 16))
     grid = _single_grid(gpu, divide_up(head_rows[0], rows), layout.kv_heads) if len(head_rows) == 1 else None
     if stripes:
         grid = stripes, divide_up(head_rows[0], rows), layout.kv_heads
@@ -97,6 +98,7 @@ def choose_variant(
     if copy_engine:
         in_flight = SINGLE_BYTES_IN_FLIGHT if grid or rows == 16 else BATCH_BYTES_IN_FLIGHT
         warps = min(max(in_flight // layout.tile_bytes, 6), warps, 14)
+    warps = TUNE.get("warps", warps)
     if wide:
         warp_bytes = 4 * rows * layout.state_width + copy_engine * layout.tile_bytes
         warps = min(warps, (gpu.shared_bytes - STATIC_SHARED_BYTES) // warp_bytes)

@@ -4,68 +4,75 @@
 #include "prefill_task.cuh"
 #include "tensor_cores.cuh"
 
+// A warp has one tile or, if a step has few, a part of one. It takes eight tokens of one line at a time, with 16 codes
+// in each lane. That keeps the stores free of bank conflicts, and all addresses at constant offsets.
 class TileLoader {
-  static constexpr unsigned THREADS = 32 * PRODUCER_WARPS, MOST_AT_ONCE = 4;
+  static constexpr int PARTS = STEP_TILES > 4 ? 1 : STEP_TILES > 2 ? 2 : 4;
+  static constexpr int HALVES = PARTS == 1 ? 2 : 1, LINE_APART = PARTS == 4 ? 2 * LINE_DIMS : LINE_DIMS;
   const Step& step;
+  const int warp = warp_index(), tile = warp / PARTS, first_line = warp % PARTS / 2;
+  const unsigned token = lane_index() / 4 + warp % PARTS % 2 * 8, column = lane_index() % 4;
 
-  struct Token {
-    const char* tile;
-    unsigned index;
-    bool is_fresh;
-
-    DEVICE float scale(bool of_value) const {
-      return is_fresh ? __ldcg((const float*)(tile + SCALES_OFFSET) + 2 * index + of_value) : 0;
-    }
+  template <bool IS_VALUE>
+  struct Codes {
+    static constexpr int DIMS = IS_VALUE ? VALUE_DIM : KEY_DIM, LINES = divide_up(DIMS, LINE_APART);
+    uint4 chunks[HALVES][LINES];
+    float scales[HALVES];
   };
 
-  // `own_tile` is this lane's tile's address, with its count of fresh tokens in the low bits.
-  static DEVICE Token find(long long own_tile, unsigned row) {
-    const long long both = __shfl_sync(ALL_LANES, own_tile, row / TILE_TOKENS);
-    return {(const char*)(both & -32), row % TILE_TOKENS, row % TILE_TOKENS < ((unsigned)both & 31)};
+  template <class Own>
+  DEVICE bool has_line(const Own&, int i) const {
+    return (i + 1) * LINE_APART <= Own::DIMS || i * LINE_APART + first_line * LINE_DIMS + 16 * column < Own::DIMS;
+  }
+
+  DEVICE const char* address(const Tiles& tiles) const {
+    auto own = [&](auto x) { return __shfl_sync(ALL_LANES, x, tile); };
+    return TilePlace{own(tiles.place.block), own(tiles.place.offset)}.address(step);
   }
 
  public:
   DEVICE TileLoader(const Task& task) : step(task.parameters.step) {}
 
   DEVICE void prefetch_step(const Tiles& tiles) const {
-    if (tiles.position < 0 && lane_index() == threadIdx.x / 32) prefetch<TILE_BYTES>(tiles.place.address(step));
+    const char* own = address(tiles);
+    if (warp % PARTS == 0 && __shfl_sync(ALL_LANES, tiles.position, tile) < 0 && elect_one()) prefetch<TILE_BYTES>(own);
   }
 
-  // Each thread takes chunks of 16 codes. Its first loads are in flight while `make_room` waits.
-  template <bool IS_VALUE, class Buffer, class Wait>
-  DEVICE void fill(const Tiles& tiles, Buffer& buffer, StepKeys& keys, Barrier& barrier, Wait make_room) const {
-    constexpr unsigned ROW_CHUNKS = (IS_VALUE ? VALUE_DIM : KEY_DIM) / 16, CHUNKS = KEYS_PER_STEP * ROW_CHUNKS;
-    constexpr int EACH = divide_up(CHUNKS, THREADS), AT_ONCE = divide_up(EACH, divide_up(EACH, MOST_AT_ONCE));
-    __builtin_assume(threadIdx.x < THREADS);
-    auto row_at = [](int i) {
-      return THREADS % ROW_CHUNKS ? (i * THREADS + threadIdx.x) / ROW_CHUNKS
-                                  : i * THREADS / ROW_CHUNKS + threadIdx.x / ROW_CHUNKS;
-    };
-    auto chunk_at = [](int i) { return (i * THREADS % ROW_CHUNKS + threadIdx.x) % ROW_CHUNKS; };
-    const long long own_tile = (long long)tiles.place.address(step) | tiles.fresh_tokens();
-    const float key_scale = IS_VALUE ? 0 : find(own_tile, threadIdx.x).scale(false);
-    UNROLL for (int first = 0; first < EACH; first += AT_ONCE) {
-      uint4 codes[AT_ONCE];
-      float scales[AT_ONCE];
-      UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        const Token token = find(own_tile, row_at(first + i));  // Those beyond the step are stale.
-        const unsigned offset = IS_VALUE ? VALUES_OFFSET + token.index * VALUE_STRIDE : token.index * KEY_BYTES;
-        codes[i] = token.is_fresh ? __ldcg((const uint4*)(token.tile + (offset + 16 * chunk_at(first + i)))) : uint4{};
-        scales[i] = IS_VALUE ? token.scale(true) : 0;
-      }
-      if (first == 0) make_room();
-      UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        const unsigned row = row_at(first + i), chunk = chunk_at(first + i);
-        if (row >= KEYS_PER_STEP) continue;
-        const bool swap = chunk & 4;  // Odd lines take their halves in the other order, which avoids bank conflicts.
-        const uint4& c = codes[i];
-        buffer.chunk(row, 2 * chunk + swap) = code_operands<IS_VALUE>(swap ? c.z : c.x, swap ? c.w : c.y, scales[i]);
-        buffer.chunk(row, 2 * chunk + !swap) = code_operands<IS_VALUE>(swap ? c.x : c.z, swap ? c.y : c.w, scales[i]);
+  template <bool IS_VALUE>
+  DEVICE Codes<IS_VALUE> load(const Tiles& tiles) const {
+    constexpr int ROW_BYTES = IS_VALUE ? VALUE_STRIDE : KEY_BYTES;
+    const char* own = address(tiles);
+    const char* first = own + IS_VALUE * VALUES_OFFSET + token * ROW_BYTES + first_line * LINE_DIMS + 16 * column;
+    const int fresh = __shfl_sync(ALL_LANES, tiles.fresh_tokens(), tile);
+    Codes<IS_VALUE> codes = {};
+    UNROLL for (int half = 0; half < HALVES; half++) {
+      if (token + 8 * half >= fresh) continue;
+      codes.scales[half] = __ldcg((const float*)(own + SCALES_OFFSET) + 2 * (token + 8 * half) + IS_VALUE);
+      UNROLL for (int i = 0; i < codes.LINES; i++)
+        if (has_line(codes, i))
+          codes.chunks[half][i] = __ldcg((const uint4*)(first + 8 * half * ROW_BYTES + i * LINE_APART));
+    }
+    return codes;
+  }
+
+  template <bool IS_VALUE, class Buffer>
+  DEVICE void fill(const Codes<IS_VALUE>& codes, Buffer& buffer, StepKeys& keys, Barrier& barrier) const {
+    if (STEP_TILES * PARTS == PRODUCER_WARPS || tile < STEP_TILES) {
+      const unsigned row = tile * TILE_TOKENS + token, chunk = 8 * first_line + 2 * column;
+      uint4* targets[] = {&buffer.chunk(row, chunk), &buffer.chunk(row, chunk + 1)};
+      UNROLL for (int half = 0; half < HALVES; half++) {
+        if (!IS_VALUE && column == 0 && first_line == 0) keys.scales[row + 8 * half] = codes.scales[half];
+        UNROLL for (int i = 0; i < codes.LINES; i++) {
+          if (!has_line(codes, i)) continue;
+          const uint4& words = codes.chunks[half][i];
+          const int shift = Buffer::shift(8 * half, i * LINE_APART);
+          targets[0][shift] = code_operands<IS_VALUE>(words.x, words.y, codes.scales[half]);
+          targets[1][shift] = code_operands<IS_VALUE>(words.z, words.w, codes.scales[half]);
+        }
       }
     }
-    if (!IS_VALUE && threadIdx.x < KEYS_PER_STEP) keys.scales[threadIdx.x] = key_scale;
     fence_shared_for_async();
     __syncwarp();
-    if (lane_index() == 0) barrier.arrive();
+    if (elect_one()) barrier.arrive();
   }
 };

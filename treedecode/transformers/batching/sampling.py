@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from ..forward import logprob_rows
 from .copies import download, upload
@@ -13,6 +14,7 @@ from .runner import logprobs_of
 from .scheduler import NO_TOKEN_ALLOWED, NOT_FINITE
 
 LARGEST = torch.finfo(torch.float32).max
+GROUP_TOKENS = 512
 COLDEST = 1e-30  # A lower temperature would be zero in float32.
 
 
@@ -119,18 +121,31 @@ class Sampler:
             top_k = self._upload(counts, np.int64)[:, None]
             bound = _least_kept(weights, top_k.clamp(max=max(filtered)), top_p, max(filtered))
             least = least.maximum(bound.where((top_k < vocabulary) | (top_p < 1), 0))
-        shares = weights.where(weights >= least, 0).cumsum(dim=1, dtype=torch.float64)
         draws = self._upload([[each.sampling.draws.random()] for each in batch], np.float64)
         # A row without a finite score is marked as failed afterwards. Until then its token must be a valid index.
-        return torch.searchsorted(shares, shares[:, -1:] * draws, right=True)[:, 0].clamp(max=vocabulary - 1)
+        return _quantile(weights.where(weights >= least, 0), draws, right=True)[:, 0].clamp(max=vocabulary - 1)
 
 
 def _least_kept(weights: Any, top_k: Any, top_p: Any, most: int) -> Any:
     """Returns each row's smallest weight that passes both filters."""
     largest = weights.topk(most).values if most < weights.shape[1] else weights.sort(descending=True).values
-    sums = largest.cumsum(dim=1, dtype=torch.float64)
-    last = torch.searchsorted(sums, sums.gather(1, top_k - 1) * top_p)
+    last = _quantile(largest.where(torch.arange(most, device=weights.device) < top_k, 0), top_p, right=False)
     return largest.gather(1, last.minimum(top_k - 1))
+
+
+def _quantile(weights: Any, fractions: Any, right: bool) -> Any:
+    """Returns the index at which each row's running sum reaches this fraction of its total, or with `right` passes it.
+
+    It first finds the group, because a GPU gives one running sum over a whole row to a single thread block.
+    """
+    groups = pad(weights, (0, -weights.shape[1] % GROUP_TOKENS)).unflatten(1, (-1, GROUP_TOKENS))
+    sums = groups.sum(dim=2, dtype=torch.float64).cumsum(dim=1)
+    wanted = sums[:, -1:] * fractions
+    group = torch.searchsorted(sums, wanted, right=right).clamp(max=groups.shape[1] - 1)
+    own = groups.take_along_dim(group[:, :, None], dim=1)[:, 0].cumsum(dim=1, dtype=torch.float64)
+    # Rounding must not carry the search past the group's last weight, on to tokens that are forbidden.
+    rest = (wanted - pad(sums, (1, 0)).gather(1, group)).minimum(own[:, -1:] * (1 - 1e-15))
+    return group * GROUP_TOKENS + torch.searchsorted(own, rest, right=right)
 
 
 def _forbidden(generation: Generation, vocabulary: int) -> np.ndarray | None:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..cleanup import Result, with_cleanup
-from . import delta_rule, experts, norms
+from . import delta_rule, experts, mlp, norms
 
 
 def with_shortcuts(model: Any, call: Callable[[], Result]) -> Result:
-    shortcuts = [shortcut for part in (norms, experts, delta_rule) for shortcut in part.shortcuts(model)]
+    shortcuts = [shortcut for part in (norms, mlp, experts, delta_rule) for shortcut in part.shortcuts(model)]
     replaced = [vars(owner).get(name) for owner, name, _ in shortcuts]
 
     def switch_and_call() -> Result:

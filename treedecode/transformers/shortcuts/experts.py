@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 
 from ...models.recognition import MOST_ROW_BYTES
-from .stock import Shortcut, dtype_code, suits_kernels
+from .stock import Shortcut, dtype_code, is_silu, suits_product
 
 
 def shortcuts(model: Any) -> Iterator[Shortcut]:
@@ -24,12 +23,9 @@ def _is_plain(experts: Any) -> bool:
     weights = dict(experts.named_parameters())
     return (
         weights.keys() == {"gate_up_proj", "down_proj"}
-        and all(
-            suits_kernels(w) and w.is_contiguous() and not (w.shape[2] % 8 or w.data_ptr() % 16)
-            for w in weights.values()
-        )
+        and all(map(suits_product, weights.values()))
         and getattr(type(experts), "_apply_gate", None) is moe._default_apply_gate
-        and type(getattr(experts, "act_fn", None)) in (SiLUActivation, torch.nn.SiLU)
+        and is_silu(getattr(experts, "act_fn", None))
         and not getattr(experts, "has_post_expert_norm", False)
     )
 
@@ -38,11 +34,11 @@ def _forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: 
     from ...kernels.cuda.product import GATED, RESIDUAL, Operands, ProductShape, model_kernels
 
     gate_up, down, (tokens, top_k) = experts.gate_up_proj, experts.down_proj, top_k_index.shape
-    (count, size, inner), x = down.shape, hidden_states.contiguous()
+    (_, size, inner), x = down.shape, hidden_states.contiguous()
     if not x.dtype == gate_up.dtype == down.dtype or max(size, top_k * inner) * x.itemsize > MOST_ROW_BYTES:
         return type(experts).forward(experts, hidden_states, top_k_index, top_k_weights)
     routes = x.new_empty((tokens, top_k, 2), dtype=torch.float32)
-    routes.view(torch.int32)[..., 0], routes[..., 1] = top_k_index.clamp(0, count - 1), top_k_weights
+    routes.view(torch.int32)[..., 0], routes[..., 1] = top_k_index, top_k_weights
     gated, out, dtype = x.new_empty(tokens, top_k * inner), torch.empty_like(x), dtype_code(x)
     kernels, stream = model_kernels(x.device.index), torch.cuda.current_stream().cuda_stream
     matrices = (gate_up.data_ptr(), gate_up[:, inner:].data_ptr()), (0,), (inner, inner)

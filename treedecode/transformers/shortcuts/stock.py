@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from transformers.activations import SiLUActivation
 
 from ...kernels.abi import DTYPE_CODES
 
@@ -33,3 +34,12 @@ def dtype_code(tensor: Any) -> int:
 def suits_kernels(tensor: Any) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cuda
     return is_plain and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+
+
+def suits_product(tensor: Any) -> bool:
+    """product.cu reads rows in vectors of 16 bytes."""
+    return suits_kernels(tensor) and tensor.is_contiguous() and not (tensor.shape[-1] % 8 or tensor.data_ptr() % 16)
+
+
+def is_silu(activation: Any) -> bool:
+    return type(activation) in (SiLUActivation, torch.nn.SiLU) and not activation._forward_hooks
