@@ -1,5 +1,6 @@
 """What GPU ranks settle when they start."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,6 +75,9 @@ def test_a_call_from_a_new_thread_sets_no_other_gpu(rng, monkeypatch):
     assert {f"cuda:{index}" for index in chosen} == {store.device}
 
 
-def test_a_cache_larger_than_the_gpu():
+def test_a_cache_larger_than_the_gpu_and_then_a_smaller_one(rng):
     with refused(treedecode.Unavailable, naming="lower cache_size"):
         treedecode.Engine(device="cuda", cache_size="4TB")
+    gc.collect()
+    with treedecode.Engine(device="cuda", cache_size="64MiB") as store:
+        assert_works(store, rng)

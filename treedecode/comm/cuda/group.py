@@ -18,12 +18,20 @@ if TYPE_CHECKING:
     from .nccl import Nccl
 
 REGISTER_PORTABLE_AND_MAPPED = 3
+# An engine that fails to start is never closed. Were its memory freed, the next one could not map that address.
+_mapped: dict[int, np.ndarray] = {}
 
 
 def map_to_gpu(array: np.ndarray) -> int:
-    """Returns the address at which kernels find host memory, until `runtime.hostUnregister` is called."""
+    """Returns the address at which kernels find host memory, until `unmap_from_gpu` is called."""
     runtime.hostRegister(array.ctypes.data, array.nbytes, REGISTER_PORTABLE_AND_MAPPED)
+    _mapped[array.ctypes.data] = array
     return runtime.pointerGetAttributes(array.ctypes.data).devicePointer
+
+
+def unmap_from_gpu(address: int) -> None:
+    runtime.hostUnregister(address)
+    del _mapped[address]
 
 
 class GpuGroup:
@@ -107,5 +115,5 @@ class GpuGroup:
             self.nccl.close()
         if self.peers:
             self.peers.close()
-        runtime.hostUnregister(self.host.slot_address)
-        runtime.hostUnregister(self.host.result_address)
+        unmap_from_gpu(self.host.slot_address)
+        unmap_from_gpu(self.host.result_address)

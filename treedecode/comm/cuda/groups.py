@@ -1,9 +1,7 @@
 """The groups of ranks as a GPU rank sees them."""
 
-from cupy.cuda import runtime
-
 from ..host import HostGroup
-from .group import GpuGroup, map_to_gpu
+from .group import GpuGroup, map_to_gpu, unmap_from_gpu
 from .proxy import HostProxy
 from .selection import choose_path
 
@@ -34,4 +32,4 @@ class GpuGroups:
             group.close()
         self.of.clear()
         self.proxy.close()
-        runtime.hostUnregister(self._faults.failure_address)
+        unmap_from_gpu(self._faults.failure_address)

@@ -24,31 +24,35 @@ DEVICE Tiles gather_tiles(KeyWalk<STRETCH>& walk, const Step& step, const int* b
   return tiles;
 }
 
-// The consumers need a step's values together with the next step's keys, so those come one round later.
-DEVICE void feed_keys(const Task& task, unsigned& turn) {
-  const TileLoader loader(task);
+// `warp` counts among the warps of one ring.
+template <bool IS_VALUE>
+DEVICE void feed_ring(const Task& task, int warp, unsigned& turn) {
+  Ring& ring = IS_VALUE ? value_ring : key_ring;
   const int* blocks = task.shard().blocks;
+  TileLoader<IS_VALUE> loader(task, warp);
   KeyWalk<STRETCH> walk(task);
-  Tiles before, current;
-  auto keys = loader.load<false>(current);
-  for (int round = -1;; round++) {  // The first round only looks ahead, and the last only brings values.
-    const bool has_ended = round > 0 && current.is_empty;
-    const Tiles next = has_ended ? current : gather_tiles(walk, task.parameters.step, blocks, task.head);
-    const auto values = loader.load<true>(before);
-    if (round >= 0 && !has_ended) {
-      StepKeys& about = keys_of(turn);
-      key_ring.await_emptied(turn);
-      if (threadIdx.x < STEP_TILES) about.positions[threadIdx.x] = current.position;
-      if (threadIdx.x == 0) about.unmasked = current.unmasked, about.is_last = next.is_empty;
-      loader.fill<false>(keys, key_buffer(turn), about, key_ring.filled[turn % STAGES]);
+  Tiles tiles = gather_tiles(walk, task.parameters.step, blocks, task.head);
+  do {
+    loader.load(tiles);
+    const Tiles next = gather_tiles(walk, task.parameters.step, blocks, task.head);
+    StepKeys& keys = keys_of(turn);
+    ring.await_emptied(turn);
+    if constexpr (IS_VALUE) {
+      loader.fill(tiles, value_buffer(turn), keys, ring.filled[turn % STAGES]);
+    } else {
+      if (threadIdx.x < STEP_TILES) keys.positions[threadIdx.x] = tiles.position;
+      if (threadIdx.x == 0) keys.unmasked = tiles.unmasked, keys.is_last = next.is_empty;
+      loader.fill(tiles, key_buffer(turn), keys, ring.filled[turn % STAGES]);
     }
-    keys = loader.load<false>(next);
-    loader.prefetch_step(next);
-    if (round > 0 && !ONE_RING) {
-      value_ring.await_emptied(turn - 1);
-      loader.fill<true>(values, value_buffer(turn - 1), keys_of(turn - 1), value_ring.filled[(turn - 1) % STAGES]);
-    }
-    if (has_ended) return;
-    turn += round >= 0, before = current, current = next;
-  }
+    loader.prefetch_step(next, warp);
+    tiles = next, turn++;
+  } while (!tiles.is_empty);
+}
+
+DEVICE void produce(const Parameters& parameters, int warp) {
+  unsigned turn = 0;
+  if (ONE_RING || warp < RING_WARPS)
+    for_each_task(parameters, [&](const Task& task) { feed_ring<false>(task, warp, turn); });
+  else
+    for_each_task(parameters, [&](const Task& task) { feed_ring<true>(task, warp - RING_WARPS, turn); });
 }

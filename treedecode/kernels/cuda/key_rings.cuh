@@ -8,6 +8,7 @@ constexpr int PRODUCER_WARPS = QUANTIZED ? 8 : 4;  // Four could not widen codes
 constexpr int GROUP_DIMS = WIDE ? round_up(VALUE_DIM, 2 * LINE_DIMS) / 2 : VALUE_DIM;  // A group sums so many.
 constexpr int SUMMED_DIMS = WIDE ? 2 * GROUP_DIMS : VALUE_DIM;
 constexpr bool ONE_RING = WIDE && VALUES_IN_KEYS && !QUANTIZED;  // The keys' buffer serves for the values too.
+constexpr int RING_WARPS = ONE_RING ? PRODUCER_WARPS : PRODUCER_WARPS / 2;
 
 typedef Matrix<ONE_RING && SUMMED_DIMS >= KEY_DIM ? SUMMED_DIMS : KEY_DIM, KEYS_PER_STEP> KeyBuffer;
 typedef Matrix<SUMMED_DIMS, KEYS_PER_STEP> ValueBuffer;
@@ -48,7 +49,7 @@ DEVICE ValueBuffer& value_buffer(unsigned turn) {
 DEVICE void start_rings() {
   if (lane_index() < 2 * STAGES) {
     Ring& ring = lane_index() % 2 ? value_ring : key_ring;
-    ring.filled[lane_index() / 2].start(PRODUCER_WARPS), ring.emptied[lane_index() / 2].start(4 * GROUPS);
+    ring.filled[lane_index() / 2].start(RING_WARPS), ring.emptied[lane_index() / 2].start(4 * GROUPS);
     fence_shared_for_async();
   }
 }

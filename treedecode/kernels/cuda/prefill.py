@@ -10,7 +10,7 @@ from .. import abi
 from ..layout import Layout, divide_up
 from .compiler import SOURCES
 from .launch import Kernel, check, driver
-from .prefill_variants import L2_BYTES, LINE_DIMS, TUNE, PrefillVariant
+from .prefill_variants import L2_BYTES, LINE_DIMS, PrefillVariant
 from .variants import Gpu, Hooks, defines
 
 TENSOR_MAP_BYTES = 128
@@ -39,10 +39,10 @@ class PrefillKernel:
     def launch(self, stream: int, fields: tuple[Any, ...], tokens: int, group: int, splits: int, pages: int) -> None:
         """`fields` are those of `Parameters` in prefill_task.cuh from `step` to `counter`. The rows see `pages`."""
         tasks, layout = self.units(tokens * group) * splits, self._layout
-        is_short = pages * layout.page_tiles * layout.tile_bytes <= TUNE.get("l2", L2_BYTES)
+        is_short = pages * layout.page_tiles * layout.tile_bytes <= L2_BYTES
         PARAMETERS.pack_into(self._kernel.parameters, 0, self._tensor_maps, *fields, group, splits, is_short)
         # A block that stays loads its next task's keys early. Long tasks gain more from being handed out as SMs end.
-        stays = is_short and self.variant.function == "prefill" and TUNE.get("stays", 1)
+        stays = is_short and self.variant.function == "prefill"
         self._launch(stream, min(tasks, self._gpu.multiprocessors) if stays else tasks)
 
     def launch_runs(self, stream: int, step: tuple[Any, ...], group: int, plan: int) -> None:
@@ -55,7 +55,7 @@ class PrefillKernel:
 
 def _tensor_map(address: int, blocks: int, dims: int, row_bytes: int) -> bytes:
     """Returns the TMA descriptor for copying 64 dims of a tile; see key_feed.cuh. Sizes list the inner axis first."""
-    uint16, swizzle_128, promote_to_256, lead = 1, 3, TUNE.get("promote", 3), abi.TILE_TOKENS * row_bytes
+    uint16, swizzle_128, promote_to_256, lead = 1, 3, 3, abi.TILE_TOKENS * row_bytes
     sizes = (ctypes.c_uint64 * 4)(dims, abi.TILE_TOKENS, (abi.BLOCK_BYTES + lead) // 16, blocks)
     strides = (ctypes.c_uint64 * 3)(row_bytes, 16, abi.BLOCK_BYTES)
     box, steps = (ctypes.c_uint32 * 4)(LINE_DIMS, abi.TILE_TOKENS, 1, 1), (ctypes.c_uint32 * 4)(1, 1, 1, 1)

@@ -12,7 +12,6 @@ OTHER_REGISTERS = 32  # A thread needs so many beside its sums, scores, weights 
 RING_BYTES = 128 << 10  # With more in flight, some SMs get ahead and the last one ends later.
 TASK_COST_BYTES = 192 << 10  # Starting and ending a task takes as long as attending to this much.
 L2_BYTES = 24 << 20  # So much of the cache can stay in L2 while all SMs read it.
-TUNE: dict[str, int] = {}
 
 
 class PrefillVariant(NamedTuple):
@@ -57,16 +56,16 @@ def _choose_wgmma(layout: Layout, gpu: Gpu, hooks: Hooks) -> PrefillVariant:
         one_ring = layout.values_in_keys and not layout.quantized
         lines = max(key_lines, value_lines) if one_ring else key_lines + value_lines
         block_rows, sums = 64, value_lines * LINE_DIMS // 4
-    for keys in [TUNE["keys_per_step"]] if "keys_per_step" in TUNE else (64, 32) if is_wide else (128, 96, 80, 64, 48):
+    for keys in (64, 32) if is_wide else (128, 96, 80, 64, 48):
         registers, stage_bytes = sums + 3 * keys // 4, lines * keys * LINE_BYTES
         shared_queries = is_wide or registers + key_dim // 4 > spare_registers
         other_bytes = shared_queries * key_lines * block_rows * LINE_BYTES + is_wide * 128 * (keys + 8)
         room = gpu.shared_bytes - STATIC_SHARED_BYTES[layout.quantized] - other_bytes
         if registers <= spare_registers and 2 * stage_bytes <= room:
             break
-    stages = min(room // stage_bytes, TUNE.get("stages", max(RING_BYTES // stage_bytes, 2 + layout.quantized)), 4)
+    stages = min(room // stage_bytes, max(RING_BYTES // stage_bytes, 2 + layout.quantized), 4)
     shape = {"block_rows": block_rows, "groups": groups, "keys_per_step": keys, "shared_queries": shared_queries}
-    shape |= {"producer_registers": producer_registers} | TUNE | {"stages": stages}
+    shape |= {"producer_registers": producer_registers, "stages": stages}
     threads = 128 * (producers + groups)
     return PrefillVariant("prefill_wgmma.cu", "prefill", shape, threads, other_bytes + stages * stage_bytes)
 

@@ -262,8 +262,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill(const __grid_co
   __syncthreads();
   if (warp < PRODUCER_WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    unsigned turn = 0;
-    for_each_task(parameters, [&](const Task& task) { feed_keys(task, turn); });
+    produce(parameters, warp);
     if (threadIdx.x == 0) Task::finish(parameters);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));

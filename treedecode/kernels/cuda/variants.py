@@ -10,7 +10,7 @@ MOST_UNIT_FLOATS = 8 * 516  # The states of the widest variant take this many fl
 STATIC_SHARED_BYTES = 20 << 10  # The schedule and the queries take at most this much.
 # These are per SM. Less leaves memory idle; with more, some SMs get ahead and the last one ends later.
 SINGLE_BYTES_IN_FLIGHT, BATCH_BYTES_IN_FLIGHT = 64 << 10, 48 << 10
-TUNE = {"merge": 132}
+MOST_STATES_MERGED = 132  # If a unit's blocks leave more, a second kernel merges them faster than the last block.
 Grid = tuple[int, int, int]
 
 
@@ -85,7 +85,6 @@ def choose_variant(
     tensor_cores = uses_tensor_cores(layout, gpu, portable)
     copy_engine = tensor_cores and gpu.arch >= 90
     rows = _rows_per_unit(layout, max(head_rows), tensor_cores)
-    rows = min(rows, TUNE.get("rows", 16))
     grid = _single_grid(gpu, divide_up(head_rows[0], rows), layout.kv_heads) if len(head_rows) == 1 else None
     if stripes:
         grid = stripes, divide_up(head_rows[0], rows), layout.kv_heads
@@ -98,7 +97,6 @@ def choose_variant(
     if copy_engine:
         in_flight = SINGLE_BYTES_IN_FLIGHT if grid or rows == 16 else BATCH_BYTES_IN_FLIGHT
         warps = min(max(in_flight // layout.tile_bytes, 6), warps, 14)
-    warps = TUNE.get("warps", warps)
     if wide:
         warp_bytes = 4 * rows * layout.state_width + copy_engine * layout.tile_bytes
         warps = min(warps, (gpu.shared_bytes - STATIC_SHARED_BYTES) // warp_bytes)
@@ -106,7 +104,7 @@ def choose_variant(
         warps -= warps % PAGE_TILES
         two_fit = copy_engine and warps <= 8 and rows <= 8 and layout.stored_dims[1] <= 128
         return Variant(tensor_cores, copy_engine, rows, warps, 1, 1, False, True, True, 2 if two_fit else 1), grid
-    leaves_splits = grid is not None and gpu.arch >= 90 and grid[0] * rows > TUNE["merge"]
+    leaves_splits = grid is not None and gpu.arch >= 90 and grid[0] * rows > MOST_STATES_MERGED
     splits_at_once = 33 if grid and grid[0] > 16 and warps <= 8 and not leaves_splits else 16
     variant = Variant(tensor_cores, copy_engine, rows, warps, max_batch, splits_at_once, after_runs, leaves_splits)
     return variant, grid or (gpu.multiprocessors, 1, 1)

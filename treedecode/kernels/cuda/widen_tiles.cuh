@@ -1,74 +1,59 @@
-// Brings the tiles of an 8-bit cache into the rings, as 16-bit operands. Stale tokens arrive as zeros.
+// Brings the keys or the values of an 8-bit cache into their ring, as 16-bit operands. Stale tokens arrive as zeros.
 #pragma once
 #include "key_rings.cuh"
 #include "prefill_task.cuh"
 #include "tensor_cores.cuh"
 
-// A warp has one tile or, if a step has few, a part of one. It takes eight tokens of one line at a time, with 16 codes
-// in each lane. That keeps the stores free of bank conflicts, and all addresses at constant offsets.
+// Each of four warps has one half of every second tile. It takes those eight tokens a line at a time, with 16 codes in
+// each lane. That keeps the stores free of bank conflicts, and a tile's addresses at constant offsets.
+template <bool IS_VALUE>
 class TileLoader {
-  static constexpr int PARTS = STEP_TILES > 4 ? 1 : STEP_TILES > 2 ? 2 : 4;
-  static constexpr int HALVES = PARTS == 1 ? 2 : 1, LINE_APART = PARTS == 4 ? 2 * LINE_DIMS : LINE_DIMS;
+  static constexpr int DIMS = IS_VALUE ? VALUE_DIM : KEY_DIM, LINES = divide_up(DIMS, LINE_DIMS);
+  static constexpr int TILES = divide_up(STEP_TILES, 2), ROW_BYTES = IS_VALUE ? VALUE_STRIDE : KEY_BYTES;
+  static_assert(RING_WARPS == 4);
   const Step& step;
-  const int warp = warp_index(), tile = warp / PARTS, first_line = warp % PARTS / 2;
-  const unsigned token = lane_index() / 4 + warp % PARTS % 2 * 8, column = lane_index() % 4;
+  const int first_tile, column = lane_index() % 4;
+  const unsigned token;
+  uint4 codes[TILES][LINES];
+  float scales[TILES];
 
-  template <bool IS_VALUE>
-  struct Codes {
-    static constexpr int DIMS = IS_VALUE ? VALUE_DIM : KEY_DIM, LINES = divide_up(DIMS, LINE_APART);
-    uint4 chunks[HALVES][LINES];
-    float scales[HALVES];
-  };
-
-  template <class Own>
-  DEVICE bool has_line(const Own&, int i) const {
-    return (i + 1) * LINE_APART <= Own::DIMS || i * LINE_APART + first_line * LINE_DIMS + 16 * column < Own::DIMS;
-  }
-
-  DEVICE const char* address(const Tiles& tiles) const {
-    auto own = [&](auto x) { return __shfl_sync(ALL_LANES, x, tile); };
-    return TilePlace{own(tiles.place.block), own(tiles.place.offset)}.address(step);
-  }
+  DEVICE bool has_line(int line) const { return line < DIMS / LINE_DIMS || 16 * column < DIMS % LINE_DIMS; }
 
  public:
-  DEVICE TileLoader(const Task& task) : step(task.parameters.step) {}
+  DEVICE TileLoader(const Task& task, int warp)
+      : step(task.parameters.step), first_tile(warp / 2), token(warp % 2 * 8 + lane_index() / 4) {}
 
-  DEVICE void prefetch_step(const Tiles& tiles) const {
-    const char* own = address(tiles);
-    if (warp % PARTS == 0 && __shfl_sync(ALL_LANES, tiles.position, tile) < 0 && elect_one()) prefetch<TILE_BYTES>(own);
+  DEVICE void prefetch_step(const Tiles& tiles, int warp) const {
+    if (!IS_VALUE && tiles.position < 0 && lane_index() % RING_WARPS == warp)
+      prefetch<TILE_BYTES>(tiles.place.address(step));
   }
 
-  template <bool IS_VALUE>
-  DEVICE Codes<IS_VALUE> load(const Tiles& tiles) const {
-    constexpr int ROW_BYTES = IS_VALUE ? VALUE_STRIDE : KEY_BYTES;
-    const char* own = address(tiles);
-    const char* first = own + IS_VALUE * VALUES_OFFSET + token * ROW_BYTES + first_line * LINE_DIMS + 16 * column;
-    const int fresh = __shfl_sync(ALL_LANES, tiles.fresh_tokens(), tile);
-    Codes<IS_VALUE> codes = {};
-    UNROLL for (int half = 0; half < HALVES; half++) {
-      if (token + 8 * half >= fresh) continue;
-      codes.scales[half] = __ldcg((const float*)(own + SCALES_OFFSET) + 2 * (token + 8 * half) + IS_VALUE);
-      UNROLL for (int i = 0; i < codes.LINES; i++)
-        if (has_line(codes, i))
-          codes.chunks[half][i] = __ldcg((const uint4*)(first + 8 * half * ROW_BYTES + i * LINE_APART));
+  DEVICE void load(const Tiles& tiles) {
+    const long long own_tile = (long long)tiles.place.address(step) | tiles.fresh_tokens();  // It is aligned.
+    UNROLL for (int i = 0; i < TILES; i++) {
+      const long long both = __shfl_sync(ALL_LANES, own_tile, first_tile + 2 * i);
+      const char *tile = (const char*)(both & -32), *first = tile + (token * ROW_BYTES + 16u * column);
+      const bool is_fresh = token < ((unsigned)both & 31);
+      scales[i] = is_fresh ? __ldcg((const float*)(tile + SCALES_OFFSET) + 2 * token + IS_VALUE) : 0;
+      UNROLL for (int line = 0; line < LINES; line++) {
+        const uint4* chunk = (const uint4*)(first + IS_VALUE * VALUES_OFFSET + line * LINE_DIMS);
+        codes[i][line] = is_fresh && has_line(line) ? __ldcg(chunk) : uint4{};
+      }
     }
-    return codes;
   }
 
-  template <bool IS_VALUE, class Buffer>
-  DEVICE void fill(const Codes<IS_VALUE>& codes, Buffer& buffer, StepKeys& keys, Barrier& barrier) const {
-    if (STEP_TILES * PARTS == PRODUCER_WARPS || tile < STEP_TILES) {
-      const unsigned row = tile * TILE_TOKENS + token, chunk = 8 * first_line + 2 * column;
-      uint4* targets[] = {&buffer.chunk(row, chunk), &buffer.chunk(row, chunk + 1)};
-      UNROLL for (int half = 0; half < HALVES; half++) {
-        if (!IS_VALUE && column == 0 && first_line == 0) keys.scales[row + 8 * half] = codes.scales[half];
-        UNROLL for (int i = 0; i < codes.LINES; i++) {
-          if (!has_line(codes, i)) continue;
-          const uint4& words = codes.chunks[half][i];
-          const int shift = Buffer::shift(8 * half, i * LINE_APART);
-          targets[0][shift] = code_operands<IS_VALUE>(words.x, words.y, codes.scales[half]);
-          targets[1][shift] = code_operands<IS_VALUE>(words.z, words.w, codes.scales[half]);
-        }
+  template <class Buffer>
+  DEVICE void fill(const Tiles&, Buffer& buffer, StepKeys& keys, Barrier& barrier) const {
+    const unsigned row = first_tile * TILE_TOKENS + token;
+    uint4* targets[] = {&buffer.chunk(row, 2 * column), &buffer.chunk(row, 2 * column + 1)};
+    UNROLL for (int i = 0; i < TILES; i++) {
+      if (2 * i + 1 == STEP_TILES && first_tile) break;
+      if (!IS_VALUE && column == 0) keys.scales[row + 2 * i * TILE_TOKENS] = scales[i];
+      UNROLL for (int line = 0; line < LINES; line++) {
+        if (!has_line(line)) continue;
+        const int shift = Buffer::shift(2 * i * TILE_TOKENS, line * LINE_DIMS);
+        targets[0][shift] = code_operands<IS_VALUE>(codes[i][line].x, codes[i][line].y, scales[i]);
+        targets[1][shift] = code_operands<IS_VALUE>(codes[i][line].z, codes[i][line].w, scales[i]);
       }
     }
     fence_shared_for_async();
