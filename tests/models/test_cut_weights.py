@@ -120,7 +120,8 @@ def test_copies_divide_a_chunk(engine, folder):
     hook = model.model.layers[0].register_forward_hook(lambda _, __, hidden: seen.append(hidden.shape[1]))
     with Document(model, engine) as document, hook:
         assert_answers_as(stock, document, prompt(200, device=engine.device))
-    assert sum(world().allgather(seen[seen.index(max(seen))] * (model.partition.share.part == 0))) == 200
+    is_first_part = world().size == 1 or model.partition.share.part == 0  # A lone rank's model is not cut.
+    assert sum(world().allgather(max(seen) * is_first_part)) == 200
 
 
 @pytest.mark.parametrize("weights", LAYOUTS)
