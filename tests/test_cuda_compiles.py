@@ -6,6 +6,7 @@ import sys
 import pytest
 from support import DTYPES, run
 
+from treedecode.kernels.cuda.prefill_variants import choose_prefill, choose_weights, has_prefill
 from treedecode.kernels.cuda.variants import (
     MOST_UNIT_FLOATS,
     STATIC_SHARED_BYTES,
@@ -21,7 +22,6 @@ nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 
 from treedecode.kernels.cuda import product  # noqa: E402
 from treedecode.kernels.cuda.compiler import SOURCES, compile_source  # noqa: E402
-from treedecode.kernels.cuda.prefill import choose_prefill, choose_weights  # noqa: E402
 
 GPUS = {
     gpu.arch: gpu
@@ -63,25 +63,28 @@ def test_kernels_of_a_layout(arch, dtype):
     gpu, by_dtype, by_gpu = GPUS[arch], DTYPES.index(dtype), list(GPUS).index(arch)
     key_dim, value_dim, rows, batch = SHAPES[(by_dtype + len(DTYPES) * by_gpu) % len(SHAPES)]
     layout, hooks = layout_of(dtype, key_dim, value_dim), HOOKS[(by_dtype + by_gpu) % len(HOOKS)]
-    variant, _ = choose_variant(layout, gpu, (rows,) * batch, False, hooks)
-    assert_compiles("attend.cu", arch, defines(layout, hooks, **variant._asdict()))
+    variant, _ = choose_variant(layout, gpu, (rows,) * batch, False, hooks, after_runs=batch > 1)
+    for name in ["attend.cu"] + ["plan_runs.cu"] * (batch > 1):
+        assert_compiles(name, arch, defines(layout, hooks, **variant._asdict()))
     if variant.tensor_cores and max(key_dim, value_dim) <= 256:
-        for kernel in (choose_prefill(layout, gpu), choose_weights(layout)):
-            assert_compiles(kernel.source, arch, defines(layout, hooks, **kernel.shape))
+        for kernel, runs in ((choose_prefill(layout, gpu, hooks), batch > 1), (choose_weights(layout), False)):
+            assert_compiles(kernel.source, arch, defines(layout, hooks, runs=runs, **kernel.shape))
     assert_compiles("store.cu", arch, defines(layout))
     assert_compiles("weights.cu", arch, defines(layout, hooks, tensor_cores=variant.tensor_cores))
 
 
-@pytest.mark.parametrize(("dtype", "dim", "hooks"), [("bfloat16", 128, HOOKS[0]), ("float16", 64, HOOKS[1])])
-def test_wgmma(dtype, dim, hooks, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("dtype", "dims", "hooks"), [("bfloat16", (576, 512), HOOKS[0]), ("int8", (96, 64), HOOKS[2])])
+def test_wgmma(dtype, dims, hooks, tmp_path, monkeypatch):
     monkeypatch.setenv("TREEDECODE_KERNEL_CACHE", str(tmp_path))
-    layout = layout_of(dtype, dim, dim)
-    assert_compiles("prefill_wgmma.cu", 90, defines(layout, hooks, **choose_prefill(layout, GPUS[90]).shape))
+    layout = layout_of(dtype, *dims)
+    shape = choose_prefill(layout, GPUS[90], hooks).shape
+    assert_compiles("prefill_wgmma.cu", 90, defines(layout, hooks, runs=False, **shape))
 
 
 def test_combine(arch):
     assert_compiles("combine.cu", arch, {})
     assert_compiles("fold.cu", arch, {})
+    assert_compiles("merge_splits.cu", arch, {})
     assert_compiles("addends.cu", arch, {})
 
 
@@ -105,7 +108,16 @@ def test_cupy_imports_under_a_home_that_cannot_be_written(tmp_path, monkeypatch)
 
 def test_every_variant_fits_its_gpu():
     dims = range(16, 257, 16)
-    shapes = [*itertools.product(dims, dims), (576, 512), (576, 16), (272, 272), (384, 256), (512, 512), (64, 512)]
+    shapes = [
+        *itertools.product(dims, dims),
+        (576, 512),
+        (576, 16),
+        (272, 272),
+        (384, 256),
+        (512, 512),
+        (64, 512),
+        (512, 32),
+    ]
     for dtype, shape, gpu in itertools.product(DTYPES, shapes, GPUS.values()):
         layout = layout_of(dtype, *shape)
         for rows, (batch, stripes) in itertools.product((1, 4, 8, 16), [(1, 0), (128, 0), (1, 128)]):
@@ -114,8 +126,11 @@ def test_every_variant_fits_its_gpu():
             assert variant.rows * layout.state_width <= MOST_UNIT_FLOATS
             assert variant.max_batch <= 32 * variant.warps
         if uses_tensor_cores(layout, gpu, portable=False) and max(shape) <= 256:
-            assert choose_prefill(layout, gpu).shared_bytes <= gpu.shared_bytes
             assert choose_weights(layout).shared_bytes <= gpu.shared_bytes
+        if uses_tensor_cores(layout, gpu, portable=False) and has_prefill(layout, gpu):
+            prefill = choose_prefill(layout, gpu)
+            assert prefill.shared_bytes + 1024 <= gpu.shared_bytes
+            assert prefill.shape.get("stages", 2) >= 2, (vars(layout), prefill)
 
 
 def test_the_fused_step(arch):
@@ -127,6 +142,7 @@ def test_the_fused_step(arch):
     for shape in shapes:
         assert_compiles("product.cu", arch, product.product_defines(shape))
     assert_compiles("head_norm.cu", arch, {"DTYPE": 2, "HEAD_DIM": 128})
+    assert_compiles("delta_rule.cu", arch, {"DTYPE": 2, "HEAD_DIM": 128})
     assert_compiles("gate.cu", arch, {"DTYPE": 2, "HEAD_DIM": 2})
     assert_compiles("route.cu", arch, {"DTYPE": 0, "HEAD_DIM": 2, "EXPERTS": 128, "TOP_K": 8})
     for name in ("host_merge.cu", "addends.cu"):

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from batches import Batch, Tracked
-from support import OPTIONS, assert_exact, random_options, refused, step_for, to_numpy, tokens_for
+from support import OPTIONS, assert_close, assert_exact, random_options, refused, step_for, to_numpy, tokens_for
 from test_planned_graphs import Graph
 
 import treedecode
+from treedecode import reference
 from treedecode.cache import sharing
 from treedecode.engine.engine import rank_of
 
@@ -130,6 +131,16 @@ def test_a_planned_graph_finds_the_prefixes_of_its_slots(engine, library, rng, t
         graph.step()
     batch.free()
     document.seq.free()
+
+
+def test_a_chunk_whose_last_wave_is_launched_apart(engine, made, library, rng):
+    seq = grown(made, rng, engine.create(kv_heads=8, head_dim=128, dtype="float16"), 4800)
+    q, k, v = step_for(rng, seq, 32, 590)
+    out = seq.decode(*map(library.array, (q, k, v)))
+    keys, values = seq.read()
+    for last in (20, 520, 590):
+        expected = reference.attention(q[last - 20 : last], keys[: 4800 + last], values[: 4800 + last])[0]
+        assert_close(out[last - 20 : last], expected, "float16")
 
 
 def test_a_prefill_in_a_pool_that_has_been_allocated_anew(rng):

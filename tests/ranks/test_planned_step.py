@@ -9,6 +9,8 @@ from support import DEVICES, assert_exact, filled, refused, step_for, tokens_for
 
 import treedecode
 from treedecode.comm.world import world
+from treedecode.engine.engine import rank_of
+from treedecode.engine.planned_step import PlannedStep
 
 
 @pytest.fixture(scope="module", params=DEVICES)
@@ -59,6 +61,18 @@ def test_a_prompt_beside_single_tokens(engine, groups, rng, tokens):
         batch.join(slot, 90)
     run_step(batch, [None])
     batch.free()
+
+
+def test_a_model_with_whole_weights_passes_all_heads_of_long_prompts(engine, groups, rng):
+    seqs = [filled(engine, rng, tokens, kv_heads=groups, head_dim=128, dtype="float16") for tokens in (90, 0)]
+    step = PlannedStep(rank_of(engine), seqs[0], [30, 2100], all_heads=True)
+    q, k, v = step_for(rng, seqs[0], 4 * groups, 2130)
+    with step.plan(seqs):
+        out = step.run(q, k, v)
+    for seq, span in zip(seqs, (slice(30), slice(30, None)), strict=True):
+        np.testing.assert_array_equal(seq.read()[1][-len(v[span]) :], v[span])
+        assert_exact(seq, q[span][-20:], out[span][-20:])
+        seq.free()
 
 
 def test_planned_and_single_layer_calls_take_turns(engine, groups, rng):

@@ -18,6 +18,8 @@ from treedecode.serving import saved_prefixes
 from treedecode.serving.saved_prefixes import SavedPrefixes
 from treedecode.transformers.batching.generation import Generation
 from treedecode.transformers.batching.messages import Cancel, Failed, Generate, Prefilled, Sampling, Scored, Token
+from treedecode.transformers.batching.packing import can_pack
+from treedecode.transformers.batching.runner import Runner
 from treedecode.transformers.batching.sampling import Sampler
 
 
@@ -69,6 +71,29 @@ def test_requests_that_arrive_together_prefill_their_document_once(ranks):
     orders = [ranks.order(each, 2) for each in prompts]
     assert ranks.run(*orders) == [greedy(each, 2) for each in prompts]
     assert list(map(ranks.cached, orders)) == [0] + [500] * 9
+
+
+def test_short_prompts_are_prefilled_in_one_call(ranks, monkeypatch):
+    ranks.run(ranks.order(text(300), 1))
+    prompts, sizes, together = (
+        [text(300) + text(3 + index, index + 1) for index in range(6)],
+        [],
+        Runner.prefill_together,
+    )
+    monkeypatch.setattr(Runner, "prefill_together", lambda *given: (sizes.append(len(given[1])), together(*given))[1])
+    monkeypatch.setattr(ranks.steps._pace, "budget", lambda _: 1e30)
+    assert ranks.run(*map(ranks.order, prompts)) == [greedy(each, 6) for each in prompts]
+    assert sizes == [6]
+
+
+def test_a_model_that_mixes_neighbouring_tokens_is_not_packed():
+    model = new_model("llama")
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda _, __, x: x.cumsum(dim=1))
+    with treedecode.Engine(device="cpu", cache_size="8MiB") as engine:
+        cache = treedecode.transformers.attach(new_model("llama"), engine)
+        assert can_pack(cache)
+        cache.model = model
+        assert not can_pack(cache)
 
 
 def test_a_conversation_reuses_the_answer_and_a_salt_keeps_users_apart(ranks):

@@ -62,3 +62,15 @@ def test_a_fork_that_is_not_finite_spoils_no_other(store, rng):
     assert np.isnan(out[[3, 40]]).all()
     for index in (2, 4, 39, 41, 69):
         assert_exact(forks[index], q[index], out[index])
+
+
+def test_decode_steps_beside_a_long_prefill_share_one_step(store, rng, monkeypatch):
+    seqs = [store.create(kv_heads=2, head_dim=64, dtype="float16") for _ in range(5)]
+    q, k, v = zip(*(step_for(rng, seqs[0], 8, count) for count in (1, 2100, 2, 1, 9)), strict=True)
+    sizes, step = [], type(store._driver).step
+    monkeypatch.setattr(type(store._driver), "step", lambda *given: (sizes.append(len(given[1])), step(*given))[1])
+    masks = [None, None, np.array([[True, False], [False, True]]), None, None]
+    outs, lses = store.decode(seqs, q, k, v, mask=masks, return_lse=True)
+    assert max(sizes) == 4
+    for seq, queries, out, lse, mask in zip(seqs, q, outs, lses, masks, strict=True):
+        assert_exact(seq, queries, (out, lse), mask=mask)

@@ -107,6 +107,7 @@ PREFILL_CASES = {
     "16k": Case((16 * K,), q_tokens=16 * K),
     "32k": Case((32 * K,), q_tokens=32 * K),
     "4k-after-128k": Case((132 * K,), q_tokens=4 * K),
+    "640-after-128k": Case((128 * K + 640,), q_tokens=640),  # A server prefills such chunks beside its streams.
     "256k": Case((256 * K,), q_tokens=256 * K),
     "d64-8k": Case((8 * K,), 64, 8, 64, q_tokens=8 * K),
     "d256-8k": Case((8 * K,), 16, 8, 256, q_tokens=8 * K),

@@ -15,6 +15,7 @@ from ..harness import OURS, Case, Row, backend_of, checked_error, loop_microseco
 from ..harness.arrays import array_module, random_inputs, to_host, to_torch
 from ..harness.cases import PREFILL_CASES
 
+HOST_BOUND_MICROSECONDS = 200  # A shorter call may take the host longer than the GPU.
 CPU_BACKENDS = {"PyTorch": "FLASH_ATTENTION"}
 GPU_BACKENDS = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
 
@@ -29,8 +30,12 @@ def measure(names: list[str], device: str, kernel: str, with_peers: bool) -> Ite
 
 
 def _timed(case: str, method: str, call: Callable[[], Any], device: str, work: dict[str, Any]) -> Row:
-    microseconds = loop_microseconds(call, device)
-    return Row(case, method, microseconds, note=f"{work['flops'] / microseconds / 1e6:.3g} TFLOP/s", **work)
+    microseconds, note = loop_microseconds(call, device), ""
+    if device != "cpu" and microseconds < HOST_BOUND_MICROSECONDS:
+        from ..harness.cuda_graphs import time_queued
+
+        microseconds, note = time_queued(lambda _: call(), 1), f"; {microseconds:.0f} us with the host's part"
+    return Row(case, method, microseconds, note=f"{work['flops'] / microseconds / 1e6:.3g} TFLOP/s{note}", **work)
 
 
 def _matrix_product(device: str) -> Row:

@@ -15,6 +15,7 @@ from ..harness import OURS, Row
 from . import shapes
 
 QUESTION_TOKENS, WARM_UP_TOKENS, READ_BYTES = 16, 4096, 16 << 20
+ASKED_SINGLY = 8  # Each takes the same time, so these stand for all.
 
 
 def measure(shape: str, tokens: int, questions: int, new_tokens: int, device: str, directory: Path) -> Iterator[Row]:
@@ -43,18 +44,20 @@ def measure(shape: str, tokens: int, questions: int, new_tokens: int, device: st
 
 
 def _questions(document: Document, questions: list[str], new_tokens: int) -> Iterator[Row]:
-    """Each way is first run on a short answer, which captures its graphs."""
+    """Times a question. Each way is first run on short answers, which captures its graphs."""
+    few = questions[:ASKED_SINGLY]
     ways = {
         OURS: lambda count: document.ask_all(questions, max_new_tokens=count),
-        "one after another": lambda count: [document.ask(question, max_new_tokens=count) for question in questions],
+        "one after another": lambda count: [document.ask(question, max_new_tokens=count) for question in few],
     }
     for method, ask in ways.items():
         ask(2)
         start, answers = time.perf_counter(), ask(new_tokens)
-        seconds = time.perf_counter() - start
+        seconds = (time.perf_counter() - start) / len(answers)
         if failed := next((answer for answer in answers if answer.completion_tokens != new_tokens), None):
             raise Error(f"an answer has ended early: {failed.error}")
-        yield Row(f"{len(questions)} questions, with {new_tokens} new tokens each", method, 1e6 * seconds)
+        case = f"each of {len(questions)} questions, with {new_tokens} new tokens"
+        yield Row(case, method, 1e6 * seconds, note=f"the mean of {len(answers)}")
 
 
 def _cold_microseconds(files: list[Path], call: Callable[[], object]) -> float:

@@ -28,6 +28,7 @@ from .decode import Decode, hooks_for
 # This holds the states of one slice's splits, or those of a batch's runs at every level.
 SCRATCH_BYTES = (abi.SHARED_LEVELS + 4) * abi.STEP_STATE_BYTES
 PLANNED_TOKENS = 1 << 15  # A planned step's graph knows no length, and divides its work as for this one.
+LONG_TOKENS = 4096
 CAPTURED = 2  # Graphs have the third scratch memory to themselves.
 
 
@@ -81,21 +82,37 @@ class Prefill:
 
     def run(self, step: Step, group: GpuGroup | None, output: Fields) -> None:
         """Writes finished rows to `output`. With NO_OUTPUT the states must fit one step, and are left for the group."""
-        rows, width, stream = step.tokens * step.heads, step.layout.state_width, self._streams.current
+        rows, width = step.tokens * step.heads, step.layout.state_width
         kernel, is_on_gpu = self.kernel(step.layout, hooks_for(step.options)), step.q.on_gpu
         step = self._decode.with_queries_uploaded(step)
         self._decode.store_new_tokens(step)
         if group and 4 * rows * width > abi.STEP_STATE_BYTES:
             self._run_in_slices(kernel, step, group, output)
             return
+        if not group and is_on_gpu and (tokens := self._tokens_in_whole_waves(kernel, step)):
+            for span, part in step.slices(tokens * step.heads):
+                self._attend(kernel, part, from_row(output, span.start * step.heads), may_write=True)
+            return
+        # The kernel's own narrow stores would be slow across PCIe.
+        self._attend(kernel, step, output, is_on_gpu and not group, group.states_address if group else 0)
+        if group and output != abi.NO_OUTPUT:
+            group.merge(self._streams.current, rows, width, output)
+
+    def _attend(self, kernel: PrefillKernel, step: Step, output: Fields, may_write: bool, merged: int = 0) -> None:
+        """Writes state rows to the address `merged` or, if that is 0, finished rows to `output`."""
         splits, states = self._splits(kernel, step, step), self.scratch().memory.ptr
-        direct = splits == 1 and is_on_gpu and not group  # The kernel's own narrow stores would be slow across PCIe.
+        direct = splits == 1 and may_write
         self._launch(kernel, step, splits, output, 0 if direct else states)
         if not direct:
-            merged = group.states_address if group else 0
-            self._decode.kernels.merge_splits(stream, _left_by(step, states, splits), output, merged)
-        if group and output != abi.NO_OUTPUT:
-            group.merge(stream, rows, width, output)
+            self._decode.kernels.merge_splits(self._streams.current, _left_by(step, states, splits), output, merged)
+
+    def _tokens_in_whole_waves(self, kernel: PrefillKernel, step: Step) -> int:
+        """After a long context all tasks are equally long, and a last wave of few would leave most SMs idle. Those are
+        better launched apart, with their keys split. Returns the tokens before them, or 0 if that would not pay."""
+        waves, rest = divmod(kernel.units(*step.head_rows), sms := self._gpu.multiprocessors)
+        if self._streams.capturing or not 0 < rest < 0.8 * sms or step.slot.length < max(8 * step.tokens, LONG_TOKENS):
+            return 0
+        return waves * sms // step.layout.kv_heads * kernel.variant.block_rows * step.tokens // step.head_rows[0]
 
     def _splits(self, kernel: PrefillKernel, step: Step, part: Step) -> int:
         most = SCRATCH_BYTES // (4 * part.tokens * part.heads * split_width(step.layout))

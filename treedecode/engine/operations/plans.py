@@ -94,6 +94,8 @@ class Plans(Rank):
         assert work.v
         slot, arrays, dtype = _open_slots(plan, [work], None)[0], self.backend.arrays, plan.geometry.dtype
         k, v = (arrays.take_tokens(what, x.tokens(start, stop), dtype) for what, x in (("k", work.k), ("v", work.v)))
+        if plan.gathers_heads:
+            k, v = (x.heads(plan.vacant.mesh.heads(x.shape[1])) for x in (k, v))
         if plan.records[work.sequence] is not plan.vacant:
             self.backend.store(slot.shard, slot.row, slot.length + start, k, v)
 

@@ -21,10 +21,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) delta_rule(const __grid
   const int warp = warp_index(), dims = parameters.value_dim, dim = min(32 * blockIdx.x + lane_index(), dims - 1);
   const long long head = (long long)blockIdx.z * gridDim.y + blockIdx.y;
   auto place = [&](int i) { return (head * HEAD_DIM + warp + WARPS * i) * dims + dim; };
+  const bool is_float32 = parameters.state_dtype == FLOAT32;  // Otherwise it has the model's dtype.
   float state[EACH];
   UNROLL for (int i = 0; i < EACH; i++)
     if (warp + WARPS * i < HEAD_DIM)
-      state[i] = parameters.state_dtype == FLOAT32 ? ((float*)parameters.state)[place(i)] : number(parameters.state, place(i));
+      state[i] = is_float32 ? ((float*)parameters.state)[place(i)] : number(parameters.state, place(i));
   const float decay = expf(entry(parameters.log_decay, 0)), rate = entry(parameters.rate, 0);
   const float value = entry(parameters.v, dim);
   for (int i = threadIdx.x; i < HEAD_DIM; i += 32 * WARPS) q[i] = entry(parameters.q, i), k[i] = entry(parameters.k, i);

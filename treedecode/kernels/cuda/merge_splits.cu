@@ -14,8 +14,8 @@ constexpr int THREADS = 256, AT_ONCE = 9;  // With 16 teams, one round takes a s
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3) merge_splits(const __grid_constant__ Parameters parameters) {
   __shared__ State by_thread[THREADS];
-  const int rows = parameters.rows, width = parameters.width, dims = width - STATE_TRAILER;
-  const int stride = parameters.stride, teams = parameters.teams, team_threads = THREADS / teams, team = threadIdx.x / team_threads;
+  const int rows = parameters.rows, width = parameters.width, stride = parameters.stride, dims = width - STATE_TRAILER;
+  const int teams = parameters.teams, team_threads = THREADS / teams, team = threadIdx.x / team_threads;
   const int item = blockIdx.x * team_threads + threadIdx.x % team_threads;
   const int row = min(item / (dims / 4), rows - 1), dim = item % (dims / 4) * 4;
   const float* first = parameters.states + row * stride;
@@ -26,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) merge_splits(const __gr
   by_thread[threadIdx.x] = state;
   __syncthreads();
   if (team || item >= rows * (dims / 4)) return;
-  state = merge_strided<8>(state, 1, teams, 1, [&](int other) { return by_thread[other * team_threads + threadIdx.x]; });
+  state = merge_strided<8>(state, team_threads, THREADS, team_threads,
+                           [&](int offset) { return by_thread[offset + threadIdx.x]; });
   if (!parameters.merged) return finish(parameters.output, row, dim, state);
   store_state(parameters.merged + row * width, dims, dim, state, bits_of(first[dims + STATE_SIGNATURE]));
 }

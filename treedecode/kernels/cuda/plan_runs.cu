@@ -45,7 +45,8 @@ DEVICE int last_plain_block(Scene scene, int pages) {
 DEVICE int checked_common_pages(const Step& step, int place) {
   int pages = hints[order[place]] / STEP_SEQUENCES;
   if (!place || !pages) return 0;
-  int block = last_plain_block(scene_at(step, place), pages), other = last_plain_block(scene_at(step, place - 1), pages);
+  int block = last_plain_block(scene_at(step, place), pages);
+  int other = last_plain_block(scene_at(step, place - 1), pages);
   return block >= 0 && block == other ? pages : 0;
 }
 
@@ -99,7 +100,9 @@ struct Splitting {
   DEVICE int splits(const Run& run) const {
     return max(min((int)(pages(run) * splits_per_page), pages(run) / LEAST_PAGES), 1);
   }
-  DEVICE int task_pages(const Run& run) const { return divide_up(pages(run), splits(run)) + parameters.task_cost_pages; }
+  DEVICE int task_pages(const Run& run) const {
+    return divide_up(pages(run), splits(run)) + parameters.task_cost_pages;
+  }
 
   // Estimates the time in pages. It is infinite if the states would not fit.
   DEVICE float duration() const {
@@ -110,7 +113,8 @@ struct Splitting {
     float total = sum([&](const Run& run) { return (float)units(run) * splits(run) * task_pages(run); });
     int long_tasks = sum([&](const Run& run) { return units(run) * splits(run) * (2 * task_pages(run) > longest); });
     if (states > parameters.most_states) return -minus_infinity();
-    return fmaxf(total / parameters.multiprocessors, (float)divide_up(long_tasks, parameters.multiprocessors) * longest);
+    const int sms = parameters.multiprocessors;
+    return fmaxf(total / sms, (float)divide_up(long_tasks, sms) * longest);
   }
 };
 
@@ -162,7 +166,8 @@ DEVICE void write_runs(const PlanParameters& parameters, RunPlan& plan) {
   __syncthreads();
   if (32 * warp < run_count) {
     int waves = 0;
-    UNROLL for (int other = 1; other <= MOST_WAVES; other++) waves = durations[other] < durations[waves] ? other : waves;
+    UNROLL for (int other = 1; other <= MOST_WAVES; other++)
+      if (durations[other] < durations[waves]) waves = other;
     const Splitting splitting(parameters, waves);
     if (own < run_count) {
       runs[own].splits = splitting.splits(runs[own]), run_keys[own] = splitting.task_pages(runs[own]);

@@ -9,10 +9,11 @@ class ThreadQueries {
   static constexpr bool RESHAPES = SOFTCAP || ALIBI || MASK;  // Otherwise `to_exponent` applies the scale.
   float scale[2];
 
-  // Converts a row for `load`, and returns the power of two by which it was divided. A long row is read twice, in parts.
+  // Converts a row for `load`, and returns the power of two that it was divided by. A long row is read twice.
   template <int PAIRS, class Emit>
   DEVICE int convert(const Array& q, const char* row, Emit emit) const {
-    constexpr int DIMS = 2 * PAIRS, CHUNKS = divide_up(KEY_DIM, 4 * DIMS), AT_ONCE = PAIRS == 1 || CHUNKS < 4 ? CHUNKS : 4;
+    constexpr int DIMS = 2 * PAIRS, CHUNKS = divide_up(KEY_DIM, 4 * DIMS);
+    constexpr int AT_ONCE = PAIRS == 1 || CHUNKS < 4 ? CHUNKS : 4;
     const Step& step = task.parameters.step;
     float x[AT_ONCE * DIMS];
     auto load_from = [&](int first) {
@@ -24,7 +25,8 @@ class ThreadQueries {
       if (HALF_QUERIES || CHUNKS == AT_ONCE) load_from(first);
       if (HALF_QUERIES) UNROLL for (float number : x) largest = ::max(largest, magnitude_bits(number));
     }
-    UNROLL for (int distance = 1; distance < 4; distance *= 2) largest = ::max(largest, from_lane_xor(largest, distance));
+    UNROLL for (int distance = 1; distance < 4; distance *= 2)
+      largest = ::max(largest, from_lane_xor(largest, distance));
     const int exponent = query_exponent(largest);
     const float factor = power_of_two(-exponent) * (step.scale < 0 ? -1 : 1);  // The maximum needs a positive scale.
 #pragma unroll 1

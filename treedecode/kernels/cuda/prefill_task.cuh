@@ -120,7 +120,8 @@ class Task : public TaskPlace {
   // One thread calls these two. The block may construct tasks after the barrier that follows `start`.
   static DEVICE void start(const Parameters& parameters) { only_shard = read_shard(parameters.step, parameters.work); }
   static DEVICE void finish(const Parameters& parameters) {
-    if (advances_entry(parameters.work) && is_last_reader(parameters.counter)) advance_entry(parameters.work, only_shard);
+    if (advances_entry(parameters.work) && is_last_reader(parameters.counter))
+      advance_entry(parameters.work, only_shard);
   }
 
   static DEVICE int count(const Parameters& parameters) {

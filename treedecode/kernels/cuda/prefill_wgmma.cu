@@ -7,7 +7,8 @@ typedef Matrix<KEY_DIM, BLOCK_ROWS> QueryBuffer;
 constexpr int THREADS = 32 * PRODUCER_WARPS + GROUPS * GROUP_THREADS;
 // The producer gives up registers, and the consumers take them.
 constexpr int ALL_REGISTERS = (64 << 10) / THREADS / 8 * 8 * THREADS;
-constexpr int CONSUMER_REGISTERS = (ALL_REGISTERS - 32 * PRODUCER_WARPS * PRODUCER_REGISTERS) / (GROUPS * GROUP_THREADS);
+constexpr int CONSUMER_REGISTERS =
+    (ALL_REGISTERS - 32 * PRODUCER_WARPS * PRODUCER_REGISTERS) / (GROUPS * GROUP_THREADS);
 static_assert(BLOCK_ROWS == (WIDE ? 64 : 64 * GROUPS));
 
 // These are the named barriers. The first two kinds have one for each group.
@@ -58,7 +59,8 @@ class Products {
     begin_products(scores);
     UNROLL for (int dim = 0; dim < KEY_DIM; dim += 16) {
       const unsigned long long b = keys + KeyBuffer::shift(0, dim);
-      if constexpr (SHARED_QUERIES) Wgmma<KEYS_PER_STEP>::times_keys(scores, own + QueryBuffer::shift(0, dim), b, dim > 0);
+      const unsigned long long a = own + QueryBuffer::shift(0, dim);
+      if constexpr (SHARED_QUERIES) Wgmma<KEYS_PER_STEP>::times_keys(scores, a, b, dim > 0);
       else Wgmma<KEYS_PER_STEP>::times_keys(scores, queries[dim / 16], b, dim > 0);
     }
     end_products();
@@ -204,7 +206,8 @@ class Consumer {
         handover.decay[thread] = {rows.decay[0], rows.decay[1]};
       });
     }
-    send([&] { ((float4*)handover.weights)[thread] = {rows.max[0], rows.max[1], rows.denominator[0], rows.denominator[1]}; });
+    const float4 sums = {rows.max[0], rows.max[1], rows.denominator[0], rows.denominator[1]};
+    send([&] { ((float4*)handover.weights)[thread] = sums; });
   }
 
   DEVICE void follow(Products& own) {
@@ -255,7 +258,8 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) prefill(const __grid_constant__ Parameters parameters) {
   const int warp = warp_index();
   if (warp == 1) start_rings();
-  if (!QUANTIZED && threadIdx.x < 2) asm volatile("prefetch.tensormap [%0];" ::"l"(parameters.tensor_maps[threadIdx.x]));
+  if (!QUANTIZED && threadIdx.x < 2)
+    asm volatile("prefetch.tensormap [%0];" ::"l"(parameters.tensor_maps[threadIdx.x]));
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (threadIdx.x == 0) Task::start(parameters);

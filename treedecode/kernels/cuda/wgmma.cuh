@@ -2,7 +2,7 @@
 #pragma once
 #include "cache.cuh"
 
-// A matrix in shared memory lies in lines of 128 bytes, whose chunks of 16 bytes are swizzled as the copy engine does it.
+// A matrix in shared memory lies in lines of 128 bytes, with their chunks swizzled as the copy engine does it.
 constexpr int LINE_BYTES = 128, LINE_DIMS = 64;
 
 template <int DIMS, int ROWS>

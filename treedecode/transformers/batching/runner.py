@@ -1,4 +1,4 @@
-"""Runs the model for the scheduler: a chunk of one prompt, or one token of each answer in a batch."""
+"""Runs the model for the scheduler: on parts of prompts, or on one token of each answer in a batch."""
 
 import logging
 import math
@@ -23,6 +23,7 @@ from ..identity import identify
 from .copies import upload
 from .generation import Generation
 from .messages import Logprobs
+from .packing import can_pack, prefill_packed
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Runner:
         self.cache, self.resuming = cache, cache.resuming
         cache.model_identity = cache.model_identity or identify(model)
         self._can_batch = not cache.ranks.first_problem("no" if reads_length(cache) else None)
+        self.can_pack = self._can_batch and all(cache.ranks.gather(can_pack(cache)))
         self._steps: dict[int, BatchStep] = {}
         self._graph_sizes: list[int] = []
         self.logits: Any = None
@@ -114,6 +116,13 @@ class Runner:
             is_finite = bool(logits.max().isfinite())
         generation.cached = cache.length
         return scores if all(cache.ranks.gather(is_finite)) else None
+
+    def prefill_together(self, batch: list[Generation]) -> list[bool]:
+        """Caches the rest of each prompt, and returns for each whether its logits are finite. It needs `can_pack`."""
+        are_finite = prefill_packed(self.cache, self._engine, batch).amax(dim=1).isfinite().tolist()
+        for generation in batch:
+            generation.cached = generation.length - 1
+        return list(map(all, zip(*self.cache.ranks.gather(are_finite), strict=True)))
 
     def decode(self, batch: list[Generation]) -> None:
         """Leaves a row of `logits` for each answer. If it raises `CacheFull`, nothing has changed."""

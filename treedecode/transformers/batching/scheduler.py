@@ -23,7 +23,8 @@ FAILURES = {
     NO_TOKEN_ALLOWED: "the request's format, logit_bias or min_tokens allows no token, or the format is too complex",
 }
 WORTH_WAITING_TOKENS = 32  # A request waits for another's prefill if that spares it so many tokens.
-MOST_CHUNKS = 4  # A step prefills at most so many prompts, since even a short one costs a call of the model.
+MOST_CHUNKS = 4  # A step calls the model at most so often for prompts, since even a short call takes its time.
+SHORT_TOKENS = 512  # Prompts with so few tokens left share a call.
 
 
 class Scheduler:
@@ -161,6 +162,11 @@ class Scheduler:
             if spent > budget / 2 or not (pending := [each for each in self.running if each.unprefilled]):
                 break
             generation = pending[0] if next(self._turns) % 2 else min(pending, key=lambda each: each.unprefilled)
+            if len(batch := self._short_prompts(generation, pending, budget - spent)) > 1:
+                spent += sum(self._runner.work(each.cached, each.unprefilled) for each in batch)
+                for each, is_finite in zip(batch, self._runner.prefill_together(batch), strict=True):
+                    self._after_chunk(each, is_finite)
+                continue
             start = generation.cached
             wanted = start + self._runner.affordable(start, budget - spent)
             count = self._runner.resuming.chunk_end(start, wanted, generation.length - 1, generation.stops) - start
@@ -168,17 +174,34 @@ class Scheduler:
                 break
             scores = self._runner.prefill(generation, count)
             spent += self._runner.work(start, generation.cached - start)
-            if scores is None:
-                self._fail(generation, FAILURES[NOT_FINITE], is_invalid=True, keep=False)
-                continue
             if scores:  # After a pause it may have had to go back, and those tokens are scored already.
                 if fresh := scores[generation.scored - start :]:
                     self.events.append(Scored(generation.order.id, fresh))
                 generation.scored = max(generation.scored, generation.cached)
-            self.reservations.mark(generation, generation.cached in generation.stops)
-            self.reservations.publish(generation)
-            self._announce(generation)
+            self._after_chunk(generation, is_finite=scores is not None)
         return spent
+
+    def _short_prompts(self, first: Generation, pending: list[Generation], budget: float) -> list[Generation]:
+        """Returns the prompts that can be finished in one call of the model, beginning with `first`."""
+        runner, batch, tokens = self._runner, list[Generation](), 0
+        for each in dict.fromkeys([first, *pending]) if runner.can_pack else ():
+            work, count = runner.work(each.cached, each.unprefilled), each.unprefilled
+            if not each.is_scoring and work <= budget and count <= min(SHORT_TOKENS, runner.chunk_tokens - tokens):
+                batch.append(each)
+                budget, tokens = budget - work, tokens + count
+            elif each is first:
+                break
+        return batch
+
+    def _after_chunk(self, generation: Generation, is_finite: bool) -> None:
+        if generation.seq is None:  # Another choice of its request has failed.
+            return
+        if not is_finite:
+            self._fail(generation, FAILURES[NOT_FINITE], is_invalid=True, keep=False)
+            return
+        self.reservations.mark(generation, generation.cached in generation.stops)
+        self.reservations.publish(generation)
+        self._announce(generation)
 
     def _move_windows(self, generation: Generation, count: int) -> bool:
         """Returns whether the windowed layers have room for the next chunk."""
