@@ -33,8 +33,13 @@ PLAIN, LATENT = Layout("bfloat16", 8, 128, 128), Layout("bfloat16", 1, 576, 512,
     ],
 )
 def test_the_path_of_a_step(gpu, layout, head_rows, shares_pages, expected):
-    assert choose_path(gpu, False, layout, head_rows, shares_pages) is expected
-    assert choose_path(gpu, True, layout, head_rows, shares_pages) in (Path.DECODE, Path.STRIPED)
+    assert choose_path({gpu}, False, layout, head_rows, shares_pages) is expected
+    assert choose_path({gpu}, True, layout, head_rows, shares_pages) in (Path.DECODE, Path.STRIPED)
+
+
+def test_ranks_with_unlike_gpus_take_the_path_that_all_have():
+    assert choose_path({H100, A100}, False, LATENT, (128,), False) is Path.DECODE
+    assert choose_path({H100, A100}, False, PLAIN, (128,), False) is Path.PREFILL
 
 
 class Forks:

@@ -63,9 +63,8 @@ class CudaBackend(Backend):
         self._decode = Decode(self.attention, self.memory, self.arrays, self.streams)
         self._prefill = Prefill(self._decode, merges=mixed.ranks.size > 1)
         self._striped = GpuStripedAttention(self, self._decode)
-        self._path = functools.lru_cache(1024)(
-            functools.partial(choose_path, self.attention.gpu, self.attention.portable)
-        )
+        gpus = set(self.topology.gather(self.attention.gpu))
+        self._path = functools.lru_cache(1024)(functools.partial(choose_path, gpus, self.attention.portable))
 
     def enter(self, tensor: Tensor | None) -> None:
         self.gpu.enter()

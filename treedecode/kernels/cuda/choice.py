@@ -15,13 +15,14 @@ class Path(enum.Enum):
     RUNS = enum.auto()  # A prefill kernel reads the runs of a batch, and attend.cu the rest.
 
 
-def choose_path(gpu: Gpu, portable: bool, layout: Layout, head_rows: tuple[int, ...], shares_pages: bool) -> Path:
-    """`head_rows` has each sequence's query rows per KV head."""
+def choose_path(gpus: set[Gpu], portable: bool, layout: Layout, head_rows: tuple[int, ...], shares_pages: bool) -> Path:
+    """`head_rows` has each sequence's query rows per KV head. `gpus` are those of all ranks, because they must cut a
+    long call alike."""
     if layout.striped:
         return Path.STRIPED
     # Widening the codes of a wide head takes a prefill kernel as long as three passes take attend.cu.
     passes = 3 if layout.quantized and max(layout.stored_dims) > WIDE_DIM else 1
     reads_again = shares_pages or max(head_rows) > passes * most_unit_rows(layout)
-    if not (reads_again and uses_tensor_cores(layout, gpu, portable) and has_prefill(layout, gpu)):
+    if not (reads_again and all(uses_tensor_cores(layout, gpu, portable) and has_prefill(layout, gpu) for gpu in gpus)):
         return Path.DECODE
     return Path.PREFILL if len(head_rows) == 1 else Path.RUNS

@@ -27,6 +27,7 @@ def _is_plain(experts: Any) -> bool:
         and getattr(type(experts), "_apply_gate", None) is moe._default_apply_gate
         and is_silu(getattr(experts, "act_fn", None))
         and not getattr(experts, "has_post_expert_norm", False)
+        and not getattr(experts, "_is_expert_parallel", False)  # Its router names experts that lie on other ranks.
     )
 
 
