@@ -22,7 +22,7 @@ from ...kernels import abi
 from ...kernels.cpu import attend as cpu_kernels
 from ...kernels.cuda.attend import Attention
 from ...kernels.cuda.choice import Path, choose_path
-from ...kernels.cuda.variants import uses_tensor_cores
+from ...kernels.cuda.variants import Gpu, uses_tensor_cores
 from ...kernels.layout import Layout
 from ...settings import Settings
 from ..backend import Backend, Entries
@@ -63,7 +63,7 @@ class CudaBackend(Backend):
         self._decode = Decode(self.attention, self.memory, self.arrays, self.streams)
         self._prefill = Prefill(self._decode, merges=mixed.ranks.size > 1)
         self._striped = GpuStripedAttention(self, self._decode)
-        gpus = set(self.topology.gather(self.attention.gpu))
+        gpus = {Gpu(*fields) for fields in self.topology.gather(self.attention.gpu)}
         self._path = functools.lru_cache(1024)(functools.partial(choose_path, gpus, self.attention.portable))
 
     def enter(self, tensor: Tensor | None) -> None:
