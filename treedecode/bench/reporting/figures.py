@@ -144,6 +144,12 @@ def _phases(figure: Figure, rows: list[Row]) -> None:
     panel.invert_yaxis()
 
 
+def _kind_of(case: str) -> str:
+    named = {"draft": "draft tokens", "forks": "a batch of forks", "latent": "latent decode"}
+    other = next((kind for prefix, kind in named.items() if case.startswith(prefix)), "decode")
+    return "prefill" if case in PREFILL_CASES else other
+
+
 def _roofline(figure: Figure, rows: list[Row]) -> None:
     """The roofs are the fastest plain read and the matrix product, where those were measured."""
     figure.set_size_inches(10, 5.5)
@@ -153,9 +159,11 @@ def _roofline(figure: Figure, rows: list[Row]) -> None:
         for row in rows
         if row.flops and row.read_bytes
     ]
-    for index, (row, intensity, speed) in enumerate(point for point in points if point[0].method == OURS):
-        label = f"{'prefill' if row.case in PREFILL_CASES else 'decode'} {row.case}"
-        panel.loglog(intensity, speed, (MARKERS + "o")[index % 7], color=COLOURS[index % 6], label=label, zorder=3)
+    kinds: dict[str, list[tuple[float, float]]] = {}
+    for row, intensity, speed in (point for point in points if point[0].method == OURS):
+        kinds.setdefault(_kind_of(row.case), []).append((intensity, speed))
+    for (kind, own), marker, colour in zip(kinds.items(), MARKERS, COLOURS, strict=False):
+        panel.loglog(*zip(*own, strict=True), marker, color=colour, label=kind, zorder=3)
     bandwidth = max((speed / intensity for row, intensity, speed in points if row.method == "plain read"), default=0)
     peak = max((speed for row, _, speed in points if row.method == "matrix product"), default=0)
     if bandwidth and peak:
