@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+ONE = np.int32(1)  # With the array's own dtype, `ufunc.at` is several times as fast as indexing.
+
 
 class Table:
     """Rows of int32 that grow together, at an address that kernels can read."""
@@ -76,7 +78,7 @@ class Pool:
         return blocks
 
     def share(self, blocks: np.ndarray) -> None:
-        self._references[blocks] += 1
+        np.add.at(self._references, blocks.ravel(), ONE)
 
     def is_shared(self, blocks: np.ndarray) -> np.ndarray:
         return self._references[blocks] > 1
@@ -92,7 +94,8 @@ class Pool:
             self._references[blocks] += others
 
     def release(self, blocks: np.ndarray) -> None:
-        self._references[blocks] -= 1
-        unused = blocks[self._references[blocks] == 0]
+        blocks = blocks.ravel()
+        np.subtract.at(self._references, blocks, ONE)
+        unused = blocks[self._references.take(blocks) == 0]
         self._free[self.free_blocks : self.free_blocks + len(unused)] = unused[::-1]
         self.free_blocks += len(unused)

@@ -31,7 +31,9 @@ def _plain(norm: Any, hidden_states: Any) -> Any:
 
 
 def _zero_centred(norm: Any, x: Any) -> Any:
-    """One plus the weight would lose the weight's last bits in a 16-bit number, but `addcmul` works in float32."""
+    if x.dtype == norm.weight.dtype == torch.float32:
+        return rms_norm(x, norm.weight.shape, 1 + norm.weight, norm.eps)
+    # In 16 bits, one plus the weight would lose the weight's last bits. `addcmul` works in float32.
     normed = rms_norm(x, norm.weight.shape, None, norm.eps)
     return torch.addcmul(normed, normed, norm.weight).type_as(x)
 
