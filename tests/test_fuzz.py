@@ -25,7 +25,7 @@ from treedecode.service.protocol import frames
 from treedecode.service.protocol.operations import OPERATIONS
 from treedecode.service.server.dispatcher import Dispatcher
 from treedecode.service.server.session import Session
-from treedecode.snapshot import manifest
+from treedecode.snapshot import manifest_json
 
 INPUTS = int(os.environ.get("TREEDECODE_TEST_FUZZ_INPUTS", 1000))
 LARGE_BYTES = 64 << 20
@@ -197,7 +197,7 @@ def test_manifests(engine, tmp_path):
     originals.append(json.loads((marked / "treedecode-manifest.json").read_text()))
     for _ in range(INPUTS):
         content = with_changed_values(rng, rng.choice(originals))
-        content["checksum"] = manifest.checksum(content.get("sequences"))  # or little would get past that check
+        content["checksum"] = manifest_json.checksum(content.get("sequences"))  # or little would get past that check
         (tmp_path / "tiny" / "treedecode-manifest.json").write_bytes(
             with_changed_bytes(rng, json.dumps(content).encode())
         )

@@ -15,7 +15,7 @@ from ..questions.question import Source
 from ..service.client import Client
 from ..service.client.discovery import open_channel
 from ..sizes import format_size
-from ..snapshot import library
+from ..snapshot import library, library_changes
 from ..snapshot.library import Stored
 from . import flags
 from .control import TIMEOUT_SECONDS
@@ -63,7 +63,7 @@ class Shelf:
         is_in_memory = name in self._in_memory()
         if self._service and is_in_memory:
             self._service.open(name).free()
-        if not ((self.state_dir and library.remove(self.state_dir, name)) or is_in_memory):
+        if not ((self.state_dir and library_changes.remove(self.state_dir, name)) or is_in_memory):
             raise _missing(name)
 
 

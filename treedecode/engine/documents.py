@@ -10,7 +10,7 @@ from ..cache.pool import Memory
 from ..cache.record import Record
 from ..comm.mesh import Mesh
 from ..errors import SnapshotError
-from ..snapshot import library, manifest, saving
+from ..snapshot import library, library_changes, manifest, manifest_json, saving
 from ..snapshot.directory import Directory
 from ..snapshot.library import Stored
 from ..snapshot.transfer import Steps, Task, Tick
@@ -77,13 +77,13 @@ class Documents:
 
         def look(_: Tick) -> tuple[str, bytes] | None:
             stored = None if is_hidden else library.find(self._state_dir, name)
-            return stored and (stored.path.name, manifest.encode([manifest.alone(stored.entry)]))
+            return stored and (stored.path.name, manifest_json.encode([manifest.alone(stored.entry)]))
 
         folder = self.folder(name)
         is_hidden = folder.is_passed_over or name in self.freed()
         if not (found := (yield self._on_rank_0(look))[0]):
             return None
-        (entry,) = manifest.parse(found[1], path := self._state_dir / found[0])
+        (entry,) = manifest_json.parse(found[1], path := self._state_dir / found[0])
         folder.is_read = True
         return Stored(name, path, entry, library.document_of(entry.metadata) or {})
 
@@ -119,7 +119,8 @@ class Documents:
 
         def begin(_: Tick) -> tuple[bool, str]:
             is_read = folder.is_read and not folder.is_passed_over
-            return library.begin_saving(directory, str(record.name), document, text_file, is_read), directory.path.name
+            is_new = library_changes.begin_saving(directory, str(record.name), document, text_file, is_read)
+            return is_new, directory.path.name
 
         try:
             self._memory.synchronize()
@@ -127,7 +128,7 @@ class Documents:
             directory.path, folder.is_read, folder.is_passed_over = self._state_dir / place, True, False
             if is_new:
                 folder.saved = yield from saving.save([frozen], directory, self._rank, folder.saved)
-                yield self._on_rank_0(lambda _: library.end_saving(directory, document))
+                yield self._on_rank_0(lambda _: library_changes.end_saving(directory, document))
         finally:
             frozen.release()
             directory.unlock()
@@ -163,7 +164,7 @@ class Documents:
 
     def remove_freed(self) -> Steps:
         for name in self.freed():
-            yield self._on_rank_0(lambda _, name=name: library.remove_own_folder(self._state_dir, name))  # type: ignore[misc]
+            yield self._on_rank_0(lambda _, name=name: library_changes.remove_own_folder(self._state_dir, name))  # type: ignore[misc]
             del self._folders[name]
             self._restored = [other for other in self._restored or () if other != name]
             if self._rank == 0:

@@ -11,7 +11,7 @@ from ..cache.record import Mark, Record
 from ..comm.mesh import Mesh
 from ..errors import InvalidRequest, SnapshotError
 from ..sizes import format_size
-from ..snapshot import library, loading, manifest, saving
+from ..snapshot import library, library_changes, loading, manifest, manifest_json, saving
 from ..snapshot.checkpoints import CHECKPOINT, CheckpointDirectories
 from ..snapshot.directory import Directory
 from ..snapshot.fitting import Worth, fitting
@@ -51,7 +51,7 @@ class Storage:
         frozen = saving.frozen_fork(record)
         try:
             self._memory.synchronize()
-            yield self._on_rank_0(lambda _: library.make_way(directory))
+            yield self._on_rank_0(lambda _: library_changes.make_way(directory))
             yield from saving.save([frozen], directory, self._rank, saving.Saved())
         finally:
             frozen.release()
@@ -84,7 +84,7 @@ class Storage:
 
     def _read_manifest(self, directory: Directory) -> Steps:
         texts = yield self._on_rank_0(lambda _: directory.read_manifest())
-        return manifest.parse(texts[0], directory.manifest_path)
+        return manifest_json.parse(texts[0], directory.manifest_path)
 
     def _load(self, entries: list[manifest.Entry], directory: Directory, mesh: Mesh | None = None) -> Steps:
         room = [entry.name for entry in entries], sum(len(entry.layers) for entry in entries)

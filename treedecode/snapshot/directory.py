@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from ..errors import InvalidRequest, NotFound, SnapshotError
-from . import manifest
+from . import manifest, manifest_json
 
 MANIFEST = "treedecode-manifest.json"
 DRAFT = f"{MANIFEST}.new"
@@ -76,7 +76,7 @@ class Directory:
         return [part for part in self.parts() if part in self._stamps and self._stamps[part] == self._stamp(part)]
 
     def parts(self) -> set[str]:
-        return set(filter(manifest.PART_NAME.fullmatch, os.listdir(self.path)))
+        return set(filter(manifest_json.PART_NAME.fullmatch, os.listdir(self.path)))
 
     def read_manifest(self) -> bytes:
         self._check_inside()
@@ -84,20 +84,20 @@ class Directory:
             if self.path.is_dir() and self.parts():
                 raise NotFound(f"{self.manifest_path} is missing: the first save did not finish, or a copy left it out")
             raise NotFound(f"there is no snapshot {self.path}")
-        if self.manifest_path.stat().st_size > manifest.MAX_BYTES:
+        if self.manifest_path.stat().st_size > manifest_json.MAX_BYTES:
             raise SnapshotError(f"{self.manifest_path} is too large to be a manifest")
         return self.manifest_path.read_bytes()
 
     def publish(self, entries: list[manifest.Entry]) -> None:
         """Replaces the manifest, and removes the parts that it no longer names."""
-        needed, text = manifest.files_of(entries), manifest.encode(entries)
+        needed, text = manifest.files_of(entries), manifest_json.encode(entries)
         if unseen := needed - self.parts():
             raise SnapshotError(
                 f"rank 0 cannot see {self.path / min(unseen)}: all ranks must share the state directory"
             )
         if changed := (needed & self._stamps.keys()).difference(self.intact_parts()):
             raise SnapshotError(f"{self.path / min(changed)} was changed during the save: save again")
-        if len(text) > manifest.MAX_BYTES:
+        if len(text) > manifest_json.MAX_BYTES:
             raise SnapshotError("the manifest would be above 1 GiB: free some of the named sequences")
         write_durably(self.manifest_path, text)
         self._remove_all_but(needed)
@@ -108,7 +108,7 @@ class Directory:
         if self.parts() <= self._stamps.keys():  # All parts are published, so the manifest need not be read.
             return
         with contextlib.suppress(SnapshotError):
-            published = manifest.parse(self.read_manifest(), self.path) if self.manifest_path.exists() else []
+            published = manifest_json.parse(self.read_manifest(), self.path) if self.manifest_path.exists() else []
             self._remove_all_but(manifest.files_of(published))
 
     def remove_unfinished(self) -> None:
