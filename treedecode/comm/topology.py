@@ -36,6 +36,11 @@ def wait(requests: list[MPI.Request], timeout: float, longest_nap: float = 1e-3,
             time.sleep(min(waited / 100, longest_nap))
 
 
+def sleep_until_all_arrive(comm: MPI.Comm) -> None:
+    """A barrier without a timeout, for ranks that may be idle for long."""
+    wait([comm.Ibarrier()], math.inf, longest_nap=0.05)
+
+
 def timed_out(timeout: float, awaited: str = "another rank") -> Unavailable:
     return Unavailable(
         f"{awaited} did not take part within {timeout:g} s (rank_timeout): it has failed, is frozen, "
@@ -95,7 +100,7 @@ class Topology:
         except Error as error:
             problem = [isinstance(error, InvalidRequest), str(error)]
         if patient:  # Reading or downloading a model can take any time.
-            wait([self.comm.Ibarrier()], math.inf, longest_nap=0.05)
+            sleep_until_all_arrive(self.comm)
         for rank, found in enumerate(self.gather(problem)):
             if found:
                 invalid, reason = found

@@ -13,14 +13,8 @@ from ..signals import deferred
 from .backend import Entries
 from .captured import ENTRY
 
-LOCAL_TOKENS, LENGTH, SIGNATURE, RESERVED, OWNER, SHARING = (
-    5,
-    6,
-    9,
-    11,
-    12,
-    13,
-)  # These are 32-bit words of a `TableEntry`.
+# These are 32-bit words of a `TableEntry`.
+LOCAL_TOKENS, LENGTH, SIGNATURE, RESERVED, OWNER, SHARING = 5, 6, 9, 11, 12, 13
 
 
 class Plan:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ... import Engine
-from ...comm.topology import Topology, wait
+from ...comm.topology import Topology, sleep_until_all_arrive
 from ...errors import InvalidRequest
 from ...planning.prediction import Plan
 from ...planning.profile import Profile
@@ -38,7 +38,7 @@ class NodesBenchmark(ModelBenchmark):
                     yield from (row._replace(size=nodes) for row in part._beside(engine, fitting))
             comm.Free()
             release_memory()
-            wait([topology.comm.Ibarrier()], math.inf, longest_nap=0.05)
+            sleep_until_all_arrive(topology.comm)
 
     def _beside(self, engine: Engine, plans: list[Plan]) -> Iterator[Row]:
         predicted = {f"token-{plan.tokens}": plan.token_seconds() for plan in plans}

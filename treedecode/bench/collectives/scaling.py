@@ -10,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ... import Engine
-from ...comm.topology import wait
+from ...comm.topology import sleep_until_all_arrive
 from ...kernels.abi import PAGE_TOKENS
 from ..harness import OURS, Case, Row, Workload, backend_of
 from ..harness.processes import network_bytes, watch_peak_memory
@@ -31,7 +31,7 @@ def measure(world: MPI.Intracomm, tokens: int, repeats: int) -> Iterator[Row]:
                 for method in (OURS, *head_split, *baselines.MERGES, RING_OF_KV):
                     yield _measured(comm, work, name, method, repeats)
             comm.Free()
-        wait([world.Ibarrier()], math.inf, longest_nap=0.05)  # Idle ranks sleep here. A failure aborts them.
+        sleep_until_all_arrive(world)  # A failure aborts the idle ranks.
 
 
 def _measured(comm: MPI.Intracomm, work: Workload, name: str, method: str, repeats: int) -> Row:

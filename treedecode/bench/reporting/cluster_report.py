@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..harness import OURS, Row
-from .tables import PREDICTED, load
+from .tables import PREDICTED, kind_and_tokens, load
 
 REPORT, DOCTOR, PROFILE, NODES, SERVE = "report.md", "doctor.txt", "profile.toml", "nodes.tsv", "serve.tsv"
 
@@ -30,8 +30,8 @@ def _nodes(path: Path) -> Iterator[str]:
     predicted = {(row.case, row.size): row.microseconds for row in rows if row.method == PREDICTED}
 
     def cells(row: Row) -> list[str]:
-        kind, _, tokens = row.case.partition("-")
-        where = [kind, f"{int(tokens):,}", str(row.size)]
+        kind, tokens = kind_and_tokens(row)
+        where = [kind, f"{tokens:,}", str(row.size)]
         if (row.case, row.size) not in predicted:
             return [*where, row.note or _time(row.microseconds), "", "", ""]
         prediction, error = predicted[row.case, row.size], "" if row.error is None else f"{row.error:.1e}"
@@ -46,8 +46,8 @@ def _nodes(path: Path) -> Iterator[str]:
 
 
 def _order(row: Row) -> tuple[bool, int]:
-    kind, _, tokens = row.case.partition("-")
-    return kind == "prefill", int(tokens)
+    kind, tokens = kind_and_tokens(row)
+    return kind == "prefill", tokens
 
 
 def _server(path: Path) -> Iterator[str]:

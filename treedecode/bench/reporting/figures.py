@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullForma
 from ...errors import InvalidRequest
 from ..harness import OURS, Row
 from ..harness.cases import PREFILL_CASES
-from .tables import PREDICTED, load
+from .tables import PREDICTED, kind_and_tokens, load
 
 FLOOR = "memory floor"
 OUR_COLOUR = "#d55e00"
@@ -177,10 +177,6 @@ def _roofline(figure: Figure, rows: list[Row]) -> None:
     panel.grid(alpha=0.3)
 
 
-def _tokens_of(row: Row) -> int:
-    return int(row.case.partition("-")[2])
-
-
 def _short(tokens: float, _: Any = None) -> str:
     unit, name = next((unit, name) for unit, name in ((1 << 20, "M"), (1 << 10, "K"), (1, "")) if tokens % unit == 0)
     return f"{tokens // unit:,.0f}{name}"
@@ -193,7 +189,7 @@ def _context(figure: Figure, rows: list[Row]) -> None:
         name = f"transformers, {method}" if "Cache" in method else method
         for case, repeats in _grouped(own, "case").items():
             median = statistics.median(row.microseconds for row in repeats)
-            points.append(Row(case, name, median, size=_tokens_of(repeats[0])))
+            points.append(Row(case, name, median, size=kind_and_tokens(repeats[0])[1]))
     if not points:
         raise InvalidRequest("model.tsv has no time per token: let `treedecode bench model` finish")
     points.sort(key=lambda row: (row.size, -row.microseconds))  # The legend then has the order of the lines.
@@ -214,7 +210,7 @@ def _is_token_time(row: Row) -> bool:
 
 def _nodes(figure: Figure, rows: list[Row]) -> None:
     cases = _grouped((row for row in rows if row.microseconds > 0), "case")
-    lengths = sorted({_tokens_of(row) for row in rows})
+    lengths = sorted({tokens for _, tokens in map(kind_and_tokens, rows)})
     styles = _styles([]) | {PREDICTED: {"color": COLOURS[0], "marker": "s", "linestyle": "--"}}
     panels = _panels(figure, 2, len(lengths))
     for line, kind in zip(panels, ("token", "prefill"), strict=True):

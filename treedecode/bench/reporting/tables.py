@@ -72,3 +72,9 @@ def context(setting: str) -> dict[str, str]:
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
         versions.append(f"cuDNN {sys.modules['torch'].backends.cudnn.version()}")
     return {"setting": setting, "cpu": cpu, "versions": ", ".join(versions), "date": datetime.date.today().isoformat()}
+
+
+def kind_and_tokens(row: Row) -> tuple[str, int]:
+    """Reads a model benchmark's case, such as `token-4096`."""
+    kind, _, tokens = row.case.partition("-")
+    return kind, int(tokens)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import os
 import statistics
 import time
@@ -68,11 +67,11 @@ class ModelBenchmark:
 
     def on_several_ranks(self, world: Any, weights: str, ranks_per_node: int | None) -> Iterator[Row]:
         """Doubles the ranks up to all of them. The others sleep meanwhile."""
-        from ...comm.topology import wait
+        from ...comm.topology import sleep_until_all_arrive
 
         for count in sorted({min(1 << power, world.size) for power in range(1, world.size.bit_length() + 1)}):
             release_memory()
-            wait([world.Ibarrier()], math.inf, longest_nap=0.05)
+            sleep_until_all_arrive(world)
             comm = world.Split(world.rank < count)
             if world.rank < count:
                 flags = {"device": self.device.partition(":")[0], "ranks_per_node": ranks_per_node}

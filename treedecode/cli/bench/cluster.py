@@ -1,11 +1,11 @@
 """`bench cluster` runs a few MPI jobs on all ranks of an allocation, one after the other, and writes a report."""
 
 import contextlib
-import dataclasses
 import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -115,12 +115,14 @@ def nodes(
         with contextlib.closing(Topology(comm, None, Settings.rank_timeout)) as topology:
             if len(set(topology.gather(topology.node.size))) > 1:
                 raise InvalidRequest("plan needs the same number of ranks on every node: set --ntasks-per-node")
-            speeds = this_machine.measure_job(topology, device) if machine is None else profile.load(machine)
+            if machine is None:
+                speeds = this_machine.measure_job(topology, device)
+            else:
+                speeds = replace(profile.load(machine), nodes=topology.nodes, ranks_per_node=topology.node.size)
             if not own_device.startswith(speeds.device):
                 raise InvalidRequest(
                     f"the profile {machine!r} is for {speeds.device}, and these ranks use {own_device}"
                 )
-            speeds = dataclasses.replace(speeds, nodes=topology.nodes, ranks_per_node=topology.node.size)
             rows = NodesBenchmark(shape, tokens, True, "bfloat16", device).on_nodes(topology, speeds, weights)
             if comm.rank:
                 list(rows)

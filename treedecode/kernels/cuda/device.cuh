@@ -30,6 +30,11 @@ DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 template <class T>
 DEVICE T from_lane_xor(T x, int distance) { return __shfl_xor_sync(ALL_LANES, x, distance); }
 
+DEVICE float warp_sum(float x) {
+  UNROLL for (int distance = 16; distance; distance /= 2) x += from_lane_xor(x, distance);
+  return x;
+}
+
 DEVICE unsigned warp_max(unsigned x) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(ALL_LANES, x);

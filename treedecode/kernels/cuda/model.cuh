@@ -33,11 +33,6 @@ DEVICE uint4 load_fresh(const uint4* address) {
   return x;
 }
 
-DEVICE float warp_sum(float x) {
-  UNROLL for (int distance = 16; distance; distance /= 2) x += from_lane_xor(x, distance);
-  return x;
-}
-
 // `rotation` holds the cosine and the sine.
 DEVICE float2 rotate(float2 pair, float2 rotation) {
   return {pair.x * rotation.x - pair.y * rotation.y, pair.y * rotation.x + pair.x * rotation.y};

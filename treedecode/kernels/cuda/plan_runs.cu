@@ -71,12 +71,6 @@ DEVICE Run own_run(const Step& step, int place) {
   return stop - first < LEAST_PAGES ? Run{} : Run{place, place + 1, first, stop};
 }
 
-template <class T, class Join>
-DEVICE T over_warp(T x, Join join) {
-  UNROLL for (int distance = 16; distance; distance /= 2) x = join(x, from_lane_xor(x, distance));
-  return x;
-}
-
 // Cuts the runs into tasks of about one size, for some number of waves over the SMs. A whole warp constructs it.
 struct Splitting {
   const PlanParameters& parameters;
@@ -91,7 +85,7 @@ struct Splitting {
   static DEVICE float sum(Term term) {
     float own = 0;
     for (int i = lane_index(); i < run_count; i += 32) own += term(runs[i]);
-    return over_warp(own, [](float a, float b) { return a + b; });
+    return warp_sum(own);
   }
 
   static DEVICE int pages(const Run& run) { return run.stop_page - run.first_page; }

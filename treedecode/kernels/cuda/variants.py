@@ -103,7 +103,8 @@ def choose_variant(
     if stripes and grid:
         warps -= warps % PAGE_TILES
         two_fit = copy_engine and warps <= 8 and rows <= 8 and layout.stored_dims[1] <= 128
-        return Variant(tensor_cores, copy_engine, rows, warps, 1, 1, False, True, True, 2 if two_fit else 1), grid
+        variant = Variant(tensor_cores, copy_engine, rows, warps, 1, 1, leaves_splits=True, striped=True)
+        return variant._replace(blocks_per_sm=2 if two_fit else 1), grid
     leaves_splits = grid is not None and gpu.arch >= 90 and grid[0] * rows > MOST_STATES_MERGED
     splits_at_once = 33 if grid and grid[0] > 16 and warps <= 8 and not leaves_splits else 16
     variant = Variant(tensor_cores, copy_engine, rows, warps, max_batch, splits_at_once, after_runs, leaves_splits)
