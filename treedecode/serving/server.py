@@ -20,7 +20,7 @@ from ..snapshot.manifest import Entry
 from ..transformers import attach, load
 from ..transformers.answer_text import end_tokens
 from ..transformers.batching.memory import Memory
-from ..transformers.batching.messages import Generate
+from ..transformers.batching.messages import Event, Generate
 from ..transformers.batching.runner import Runner
 from ..transformers.batching.sampling import Sampler
 from ..transformers.batching.scheduler import Scheduler
@@ -94,7 +94,7 @@ class ModelServer:
         front, told = self._front, self._setup(endpoint)
         sampler = Sampler(Grammars(self._tokenizer, told.vocabulary, told.end_tokens))
         to_others = broadcast if self._core.topology.size > 1 else None
-        self._steps = LeadingSteps(self._scheduler, self._saved, self._documents, sampler, to_others, front.link.send)
+        self._steps = LeadingSteps(self._scheduler, self._saved, self._documents, sampler, to_others, self._report)
         self._orders = front.set_up(told)
         host = f"[{endpoint.host}]" if ":" in endpoint.host else endpoint.host
         url = f"http://{host}:{front.port}/v1"
@@ -139,6 +139,9 @@ class ModelServer:
         if not self._is_busy or self.stepped_at - self._reported_at > LOAD_SECONDS:
             self._report_load()
         return True
+
+    def _report(self, events: list[Event]) -> None:
+        self._front.link.send(events)
 
     def _report_load(self) -> None:
         scheduler, pool, self._reported_at = self._scheduler, self._core.pool, self.stepped_at

@@ -8,6 +8,7 @@ from ..comm.shares import Share, shares_of
 from ..engine import resources
 from ..engine.engine import Engine, rank_of
 from ..errors import InvalidRequest
+from ..models.cuts import CutPlan
 from ..sizes import format_size
 
 ROOMY = 0.7  # Weights that take more of a node leave too little for a long context, if other nodes could help.
@@ -47,6 +48,13 @@ class Room:
                 + ("" if self._spare or not self._on_gpu else ", or a smaller cache_size")
             )
         return layout, shares_of(layout, nodes, kv_heads)
+
+    def choose_cut(self, wanted: str, plan: CutPlan, dtype: torch.dtype) -> tuple[str, list[Share]]:
+        return self.choose(wanted, plan.kv_heads, lambda share: plan.bytes_of(share, dtype))
+
+    def take_share(self, plan: CutPlan, shares: list[Share], dtype: torch.dtype) -> None:
+        is_whole = shares[0].parts == 1  # Every rank then has a copy, whatever its share says.
+        self.take(plan.bytes_of(shares[0 if is_whole else self._rank.topology.rank], dtype))
 
     def take(self, size: int) -> None:
         """Leaves a default cache as large as it would be if the weights had been loaded before it."""

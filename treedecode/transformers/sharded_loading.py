@@ -116,9 +116,9 @@ class _Loader:
         if wanted != "replicated" and self._topology.size > 1:
             plan, checkpoint, why_whole = self._on_all_ranks(self._plan)
             if plan:
-                layout, shares = room.choose(wanted, plan.kv_heads, lambda share: plan.bytes_of(share, model.dtype))
+                layout, shares = room.choose_cut(wanted, plan, model.dtype)
                 if not (why_whole := self._on_rank_0(lambda: _why_not_run(model, plan, shares[0]))):
-                    room.take(plan.bytes_of(shares[self._topology.rank if shares[0].parts > 1 else 0], model.dtype))
+                    room.take_share(plan, shares, model.dtype)
                     cut_over_ranks(model, plan, self._engine, layout, shares)
                     return self._load_share(plan, checkpoint)
         if why_whole and wanted != "auto":

@@ -8,7 +8,6 @@ import typer
 
 from ... import Engine
 from ...engine.engine import rank_of
-from ...models.cuts import plan_cuts
 from ...service import job
 from ...serving.server import ModelServer
 from ...settings import ServiceSettings
@@ -24,36 +23,28 @@ class RandomModelServer(ModelServer):
         super().__init__(dataclasses.replace(settings, model=self._folder.name, served_model_name=self._shape))
 
     def _load_model(self, engine: Engine) -> Any:
-        room, empty, topology = Room(engine), shapes.whole_model(self._shape, "meta"), rank_of(engine).topology
-        if topology.size == 1:
-            room.take(sum(weight.nbytes for weight in empty.parameters()))
-            return shapes.whole_model(self._shape, engine.device)
-        plan = plan_cuts(empty)
-        layout, shares = room.choose(
-            str(self._settings.weights), plan.kv_heads, lambda share: plan.bytes_of(share, empty.dtype)
-        )
-        room.take(plan.bytes_of(shares[topology.rank], empty.dtype))
-        return shapes.cut_over(engine, self._shape, layout)
+        if rank_of(engine).topology.size > 1:
+            return shapes.cut_over(engine, self._shape, str(self._settings.weights))
+        Room(engine).take(sum(weight.nbytes for weight in shapes.whole_model(self._shape, "meta").parameters()))
+        return shapes.whole_model(self._shape, engine.device)
 
 
-def main(
-    model: str = "",
-    weights: str = "auto",
-    device: str = "auto",
-    http_port: int = 0,
-    endpoint_file: str = "",
-    owner_pid: int | None = None,
-) -> None:
-    flags = {
-        "model": model,
-        "weights": weights,
-        "device": device,
-        "http_port": http_port,
-        "endpoint_file": endpoint_file,
-    }
-    settings = ServiceSettings.parse(flags)
-    job.run(settings, owner_pid, RandomModelServer(settings))
+def serve(server: type[RandomModelServer]) -> None:
+    def main(
+        model: str = "",
+        weights: str = "auto",
+        cache_dtype: str | None = None,
+        device: str = "auto",
+        http_port: int = 0,
+        endpoint_file: str = "",
+        owner_pid: int | None = None,
+    ) -> None:
+        flags = {"model": model, "weights": weights, "cache_dtype": cache_dtype, "device": device}
+        settings = ServiceSettings.parse(flags | {"http_port": http_port, "endpoint_file": endpoint_file})
+        job.run(settings, owner_pid, server(settings))
+
+    typer.run(main)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    serve(RandomModelServer)

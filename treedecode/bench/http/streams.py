@@ -77,7 +77,7 @@ class Streams:
     def text(self, tokens: int) -> list[int]:
         return self._rng.integers(1000, size=tokens).tolist()
 
-    def _arrivals(self, prompt: list[int], count: int, sampling: dict[str, float]) -> Iterator[float]:
+    def arrivals(self, prompt: list[int], count: int, sampling: dict[str, float]) -> Iterator[float]:
         """Yields the time of each token. The chunks are not parsed, which would make the client the slowest part."""
         request: Any = self._client.completions.with_streaming_response.create(
             model=self._model, prompt=prompt, max_tokens=count, stream=True, extra_body=sampling | {"ignore_eos": True}
@@ -91,7 +91,7 @@ class Streams:
 
     def _first_token_microseconds(self, prompt: list[int]) -> float:
         start = time.perf_counter()
-        (arrival,) = self._arrivals(prompt, 1, SAMPLING["greedy"])
+        (arrival,) = self.arrivals(prompt, 1, SAMPLING["greedy"])
         return 1e6 * (arrival - start)
 
     @contextlib.contextmanager
@@ -101,7 +101,7 @@ class Streams:
         has_ended = threading.Event()
 
         def read(prompt: list[int], times: list[float]) -> None:
-            for arrival in self._arrivals(prompt, self._most_tokens - len(prompt), sampling):
+            for arrival in self.arrivals(prompt, self._most_tokens - len(prompt), sampling):
                 times.append(arrival)
                 if has_ended.is_set():
                     return

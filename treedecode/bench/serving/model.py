@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import Engine, Error, Store, spawn
+from ... import Engine, Error, Sequence, Store, spawn
 from ...cache import footprint
 from ...planning.shape import from_config, geometry_of
 from ...transformers import Document, forward, verify
@@ -21,6 +21,24 @@ from . import shapes
 from .model_peers import ANSWER_TOKENS, STEPS, WARM_UP_TOKENS, Peers, release_memory
 
 FILL_TOKENS, STATE_COPIES = 1 << 16, 10
+
+
+def read_speed(device: str) -> float:
+    """Returns the bytes that a plain read of the device's memory takes in a microsecond."""
+    data = torch.ones(1 << (28 if device == "cpu" else 31), device=device)  # It exceeds every processor's cache.
+    speed = data.nbytes / median_microseconds(functools.partial(lambda x: x.sum().item(), data), 5)
+    del data
+    release_memory()
+    return speed
+
+
+def append_random_tokens(seq: Sequence, count: int, device: Any) -> None:
+    torch.manual_seed(0)
+    for start in range(0, count, FILL_TOKENS):
+        shape: Any = 2, min(FILL_TOKENS, count - start), seq.kv_heads, seq.head_dim
+        k, v = torch.randn(shape, dtype=torch.bfloat16, device=device)
+        for layer in range(seq.layers):
+            seq.append(k, None if seq.values_in_keys else v, layer)
 
 
 @dataclass
@@ -80,22 +98,19 @@ class ModelBenchmark:
                     yield from self._ours(shapes.cut_over(engine, self.shape, weights), engine, name, self.prefill)
             comm.Free()
 
-    def _cache_bytes(self, tokens: int, ranks: int) -> int:
+    def cache_bytes(self, tokens: int, ranks: int) -> int:
         return footprint.bytes_per_rank(geometry_of(self._sizes, self.cache_dtype), 1, tokens, 0) // ranks
 
     def _cache_size(self, ranks: int) -> int:
         tokens = max(self.lengths[-1], 2 * WARM_UP_TOKENS) + 8 * ranks * ANSWER_TOKENS
-        return self._cache_bytes(tokens, ranks) + STATE_COPIES * 4 * self._sizes.state_numbers // ranks
+        return self.cache_bytes(tokens, ranks) + STATE_COPIES * 4 * self._sizes.state_numbers // ranks
 
     def _memory_floor(self, model: Any) -> Iterator[Row]:
         """Calculates how long a plain read of the weights and the cache would take."""
-        data = torch.ones(1 << (26 if self.device == "cpu" else 31), device=self.device)
-        speed = data.nbytes / median_microseconds(functools.partial(lambda x: x.sum().item(), data), 5)
-        del data
-        release_memory()
+        speed = read_speed(self.device)
         for length in self.lengths:
             state = 2 * 4 * self._sizes.state_numbers  # It is read and written.
-            time_needed = (shapes.bytes_read(model) + self._cache_bytes(length, self.share) + state) / speed
+            time_needed = (shapes.bytes_read(model) + self.cache_bytes(length, self.share) + state) / speed
             yield Row(f"token-{length}", "memory floor", time_needed, note=f"calculated from {speed / 1e3:.0f} GB/s")
 
     def _ours(self, model: Any, store: Store, method: str, prefill: bool) -> Iterator[Row]:
@@ -124,13 +139,8 @@ class ModelBenchmark:
         cache.match_prefix(self._tokens[None, : length + 1])
         if cache.traits.recurrence and cache.length < length:  # Any state will do, but there must be one.
             forward.prefill_chunk(cache, self._tokens[None, : cache.length + 1])
-        seq, device = cache.sequences[0], model.device if isinstance(cache.store, Engine) else "cpu"
-        torch.manual_seed(0)
-        for start in range(cache.length, length, FILL_TOKENS):
-            shape: Any = 2, min(FILL_TOKENS, length - start), seq.kv_heads, seq.head_dim
-            k, v = torch.randn(shape, dtype=torch.bfloat16, device=device)
-            for layer in range(seq.layers):
-                seq.append(k, None if seq.values_in_keys else v, layer)
+        device = model.device if isinstance(cache.store, Engine) else "cpu"
+        append_random_tokens(cache.sequences[0], length - cache.length, device)
         cache.tokens = self._tokens[None, :length]
 
     def _error(self, document: Document, length: int) -> float | None:

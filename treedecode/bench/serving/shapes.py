@@ -8,10 +8,10 @@ import transformers
 
 from ... import Engine
 from ...comm.shares import shares_of
-from ...engine.engine import rank_of
 from ...models.cut_model import cut_model, fill_randomly
 from ...models.cuts import plan_cuts
 from ...models.joining import cut_over_ranks
+from ...transformers.placing import Room
 
 SIZES = (
     "num_hidden_layers",
@@ -27,6 +27,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-8b": ("llama", (32, 4096, 14336, 128256, 32, 8), {}),
     "llama-70b": ("llama", (80, 8192, 28672, 128256, 64, 8), {}),
     "llama-1b": ("llama", (16, 2048, 8192, 128256, 32, 8), {}),
+    "llama-135m": ("llama", (30, 576, 1536, 49152, 9, 3), {}),  # This is SmolLM2-135M.
     "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 6144, 151936, 32, 4), EXPERTS | {"head_dim": 128}),
     "qwen3.5-9b": ("qwen3_5_text", (32, 4096, 12288, 248320, 16, 4), {}),
     "deepseek-v2-lite": ("deepseek_v2", (27, 2048, 10944, 102400, 16, 16), LATENT | {"n_routed_experts": 64}),
@@ -67,10 +68,12 @@ def lone_share(shape: str, device: str, parts: int) -> Any:
     return model
 
 
-def cut_over(engine: Engine, shape: str, layout: str) -> Any:
-    model = _new_model(shape, "meta")
+def cut_over(engine: Engine, shape: str, weights: str) -> Any:
+    model, room = _new_model(shape, "meta"), Room(engine)
     plan = plan_cuts(model)
-    cut_over_ranks(model, plan, engine, layout, shares_of(layout, rank_of(engine).topology.node_of, plan.kv_heads))
+    layout, shares = room.choose_cut(weights, plan, model.dtype)
+    room.take_share(plan, shares, model.dtype)
+    cut_over_ranks(model, plan, engine, layout, shares)
     fill_randomly(model, engine.device)
     return model
 

@@ -10,7 +10,7 @@ from ..output import check_writable, reporting_errors
 from .cluster import cluster, nodes
 from .collectives import combine, paper, placement, scaling
 from .common import check_alone
-from .http import questions, serve
+from .http import questions, serve, token
 from .kernels import fusion, kernel, ladder, prefill, traffic
 from .serving import documents, model, phases, planning, service, soak, storage
 from .suite import draw, run_all
@@ -19,7 +19,7 @@ BENCHMARKS: list[Callable[..., None]] = [
     *(kernel, prefill, ladder, fusion, traffic, planning, model),
     *(combine, scaling, paper, placement),
     *(service, phases, storage, soak),
-    *(documents, serve, questions),
+    *(documents, serve, token, questions),
 ]
 
 

@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 from ... import checks
-from ...settings import MODEL_DTYPES
+from ...settings import CACHE_DTYPES, MODEL_DTYPES
 from .. import flags
 from .common import Output, check_installed, collect, probe, report
+
+TOKEN_SHAPES = ("llama-8b", "llama-1b", "llama-135m", "qwen3-30b-a3b", "deepseek-v2-lite", "tiny")
 
 
 def serve(
@@ -25,6 +27,25 @@ def serve(
     (device, hardware), shape = probe(device), "tiny" if tiny else "llama-8b"
     setting = f"{hardware}; {shape}"
     report(sorted(collect(measure(shape, device), setting, output), key=lambda row: row.case), setting, output)
+
+
+def token(
+    output: Output = Path("token.tsv"),
+    tokens: Annotated[list[int], typer.Option(min=2, help="Cached tokens. May be repeated.")] = [1 << 12, 1 << 17],  # noqa: B006
+    shape: Annotated[str, typer.Option(help=f"One of {', '.join(TOKEN_SHAPES)}.")] = TOKEN_SHAPES[0],
+    ranks: flags.Ranks = 1,
+    cache_dtype: Annotated[str, typer.Option(help=f"One of {', '.join(CACHE_DTYPES)}.")] = "bfloat16",
+    device: flags.Device = "auto",
+) -> None:
+    """Split the time of a served token among its kernels, beside the floors of the weights and the cache."""
+    checks.choice("--shape", shape, TOKEN_SHAPES)
+    checks.choice("--cache-dtype", cache_dtype, CACHE_DTYPES)
+    check_installed("openai", "server")
+    from ...bench.http.token import measure
+
+    device, hardware = probe(device)
+    setting = f"{hardware}; {shape} on {ranks} rank(s); {cache_dtype} cache"
+    report(collect(measure(shape, sorted(set(tokens)), ranks, cache_dtype, device), setting, output), setting, output)
 
 
 def questions(
