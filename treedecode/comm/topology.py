@@ -12,9 +12,9 @@ from mpi4py import MPI
 
 from ..errors import Error, InvalidRequest, Unavailable
 from ..kernels.abi import CHUNK_BYTES
+from .spinning import spin_seconds, stop_spinning_if_crowded
 
 EAGER_POLLS = 16  # A short message is there within so many, and yielding would take longer.
-SPIN_SECONDS = 2e-3
 SWAP_NAP_SECONDS = 2e-5  # MPI moves a large message only while it is polled.
 Made = TypeVar("Made")
 Parcels = list[tuple[int, np.ndarray]]  # Each is another rank, and what goes to it or comes from it.
@@ -30,7 +30,7 @@ def wait(requests: list[MPI.Request], timeout: float, longest_nap: float = 1e-3,
         waited = time.monotonic() - start
         if waited > timeout:
             raise timed_out(timeout, awaited)
-        if waited < SPIN_SECONDS:
+        if waited < spin_seconds().value:
             os.sched_yield()
         else:
             time.sleep(min(waited / 100, longest_nap))
@@ -63,6 +63,8 @@ class Topology:
         # The splits have no deadline, but every rank has just been seen alive.
         self.host = self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
         assert isinstance(self.host, MPI.Intracomm)
+        if not whole:
+            stop_spinning_if_crowded(self.gather(sorted(os.sched_getaffinity(0)), self.host))
         node = whole.node_of[whole.rank] if whole else self.host.rank // (ranks_per_node or self.host.size)
         self.engine_rank: int = whole.engine_rank if whole else self.rank
         self.node = self.host.Split(node, self.rank)

@@ -12,9 +12,10 @@
 #include "../formats.h"
 #include "state.h"
 
-#define SPIN_SECONDS 2e-3         // A step's usual wait is far shorter than going to sleep and waking.
 #define SLICED_FLOATS (32 << 10)   // From this size on, every rank merges a slice.
 #define NAP_NANOSECONDS 200000000  // Sleeping ranks check the failure word this often.
+
+double td_spin_seconds = 2e-3;  // A step's usual wait is far shorter than going to sleep and waking.
 
 typedef struct {
   _Alignas(64) atomic_uint value;
@@ -55,7 +56,7 @@ int td_await(Counter* counter, unsigned value, Counter* failure, double timeout)
     if (failed) return failed;
     double waited = now() - start;
     if (waited > timeout) return COMBINE_TIMED_OUT;
-    if (waited < SPIN_SECONDS) {
+    if (waited < td_spin_seconds) {
       sched_yield();
       continue;
     }

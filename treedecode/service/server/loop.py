@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from ... import checks
+from ...comm.spinning import spin_seconds
 from ...errors import InvalidRequest, Unauthorized, Unavailable
 from ..protocol.frames import VERSION, Frame, Header
 from ..tenant import Tenant
@@ -21,7 +22,6 @@ from .session import Session
 from .transfers import POLL_SECONDS
 
 log = logging.getLogger(__name__)
-SPIN_SECONDS = 2e-3  # A decoding client sends again within this time, and waking from sleep would delay it.
 TICK_SECONDS = 0.1
 HELLO_SECONDS = 10
 BLOCKING_UPLOAD_SECONDS = 60
@@ -96,7 +96,7 @@ class Server:
                 self._resume_reading()
             if self._tenant and self._tenant.step():
                 last_event = now = time.monotonic()
-            spinning = now - last_event < SPIN_SECONDS
+            spinning = now - last_event <= spin_seconds().value  # A decoding client sends again very soon.
             events = self._poller.poll(0 if spinning else POLL_SECONDS if has_work else TICK_SECONDS)
             if events or has_work:
                 dispatcher.serve(self._read_requests(events))
