@@ -17,6 +17,7 @@ from treedecode.kernels.cuda.variants import (
     uses_tensor_cores,
 )
 from treedecode.kernels.layout import Layout
+from treedecode.kernels.product import GATED, QKV, RESIDUAL, ProductShape
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 
@@ -135,9 +136,9 @@ def test_every_variant_fits_its_gpu():
 
 def test_the_fused_step(arch):
     shapes = [
-        product.ProductShape(product.QKV, 2, 4096, 1, norm=True, head_dim=128),
-        product.ProductShape(product.GATED, 1, 2048, 2, norm=True, top_k=8),
-        product.ProductShape(product.RESIDUAL, 0, 0, 8),
+        ProductShape(QKV, 2, 4096, 1, norm=True, head_dim=128),
+        ProductShape(GATED, 1, 2048, 2, norm=True, top_k=8),
+        ProductShape(RESIDUAL, 0, 0, 8),
     ]
     for shape in shapes:
         assert_compiles("product.cu", arch, product.product_defines(shape))

@@ -75,9 +75,8 @@ def test_each_family(engine, folder, family, weights, caplog):
     stock, model = saved(family, folder, engine.device, **experts), load(folder, engine, weights=weights)
     with Document(model, engine, chunk_tokens=100) as document, caplog.at_level("INFO", "treedecode"):
         assert_answers_as(stock, document, prompt(150, device=engine.device))
-    if engine.device != "cpu":
-        assert "decoding in a CUDA graph" in caplog.text
-        assert ("with the fused step" in caplog.text) == (family in FUSED_TYPES)
+    assert ("decoding in a CUDA graph" in caplog.text) == (engine.device != "cpu")
+    assert ("with the fused step" in caplog.text) == (family in FUSED_TYPES)
 
 
 @pytest.mark.parametrize("family", long_context.FAMILIES)

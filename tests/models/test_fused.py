@@ -1,18 +1,18 @@
-"""The fused step on one GPU, against the stock modules."""
+"""The fused step on one rank, against the stock modules."""
 
 import copy
 import logging
 
+import long_context
 import pytest
 import torch
 from tiny import new_model, prompt
 
 import treedecode
+from treedecode.kernels.cpu.attend import supported_instruction_sets
 from treedecode.transformers import Document
 from treedecode.transformers.fused_check import fused_model
-from treedecode.transformers.ranks import Ranks
 
-pytestmark = pytest.mark.gpu
 EXPERTS = {"num_experts": 40, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "vocab_size": 101, "intermediate_size": 4400},
@@ -21,20 +21,24 @@ FAMILIES = {
     "qwen3": {"head_dim": 80},
     "qwen3_moe": EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
 }
+KERNELS = [
+    *(pytest.param({"device": "cpu", "kernel": name, "threads": 2}, id=name) for name in supported_instruction_sets()),
+    pytest.param({"device": "cuda"}, id="cuda", marks=pytest.mark.gpu),
+]
 
 
-@pytest.fixture(scope="module")
-def engine():
-    with treedecode.Engine(device="cuda", cache_size="64MiB") as engine:
+@pytest.fixture(scope="module", params=KERNELS)
+def engine(request):
+    with treedecode.Engine(**request.param, cache_size="64MiB") as engine:
         yield engine
 
 
-def model_of(family, **changes):
+def model_of(family, engine, **changes):
     model = new_model(family, **FAMILIES[family] | changes)
     for weight in model.parameters():
         if weight.ndim == 1:
             weight.data += 0.2 * torch.randn_like(weight)
-    return model.cuda()
+    return model.to(engine.device)
 
 
 def logits_of(model, engine, graph=True):
@@ -47,7 +51,7 @@ def logits_of(model, engine, graph=True):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_is_as_exact_as_the_stock_modules(engine, caplog, family):
-    model = model_of(family).bfloat16()
+    model = model_of(family, engine).bfloat16()
     exact = copy.deepcopy(model).float()
     expected = logits_of(exact, engine, graph=False)
     with caplog.at_level(logging.INFO, "treedecode"):
@@ -61,26 +65,50 @@ def test_it_is_as_exact_as_the_stock_modules(engine, caplog, family):
     ("family", "tokens"), [("llama", 3), ("qwen3", 2), ("qwen3_moe", 8), ("llama", 9), ("qwen3_moe", 12)]
 )
 def test_a_batch_equals_its_tokens_alone(engine, family, tokens):
-    from treedecode.models.fused_batch import join_projections
-
-    model = model_of(family, **{"norm_topk_prob": False} if family == "qwen3_moe" else {}).half()
-    ids, positions = prompt(tokens, device="cuda").T, 37 * torch.arange(tokens, device="cuda")[:, None]
+    model = model_of(family, engine, **{"norm_topk_prob": False} if family == "qwen3_moe" else {}).half()
+    ids, positions = prompt(tokens, device=engine.device).T, 37 * torch.arange(tokens, device=engine.device)[:, None]
 
     def attend(layer, q, k, v, options):
         return (q + (k + v).repeat_interleave(2, dim=2)).tanh()
 
-    alone, together = (fused_model(model, Ranks(engine), count) for count in (1, tokens))
+    alone, together = (fused_model(model, engine, count) for count in (1, tokens))
     with torch.no_grad():
         expected = torch.cat([alone(ids[i : i + 1], positions[i : i + 1], attend) for i in range(tokens)])
         torch.testing.assert_close(together(ids, positions, attend), expected, rtol=0, atol=1e-2)
-        join_projections(model)
-        torch.testing.assert_close(together(ids, positions, attend), expected, rtol=0, atol=1e-2)
+        if engine.device != "cpu":
+            from treedecode.models.fused_batch import join_projections
+
+            join_projections(model)
+            torch.testing.assert_close(together(ids, positions, attend), expected, rtol=0, atol=1e-2)
+
+
+def test_a_long_text_keeps_its_rope_beside_a_short_one(engine):
+    """The switch lies beyond the positions at which the fused step is tried."""
+    rope = long_context.LONGROPE | {"original_max_position_embeddings": 1100}
+    model, ids = model_of("qwen2", engine, rope_parameters=rope), prompt(1110, device=engine.device)
+    with Document(model, engine) as document:
+        answer = document.generate(ids, max_new_tokens=2)
+        first = next(answer)
+        long_context.one_pass(model, ids[:, :5])
+        text = torch.hstack([ids, ids.new_tensor([[first, next(answer)]])])
+        long_context.assert_is_one_pass(model, text, document.logits)
+
+
+def test_weights_that_are_changed_or_replaced_are_seen(engine):
+    model, ids = model_of("qwen3", engine), prompt(20, device=engine.device)
+    with Document(model, engine) as document:
+        for change in (lambda: model.lm_head.weight.data.neg_(), lambda: model.half().float()):
+            with torch.inference_mode():
+                list(document.generate(ids, max_new_tokens=2))
+            change()
+            document.cache.reset()
+            long_context.assert_answers_as_one_pass(model, document, ids)
 
 
 def test_a_model_that_computes_something_else_keeps_its_own_modules(engine, caplog, monkeypatch):
     from transformers.models.llama import modeling_llama
 
-    model = model_of("llama")
+    model = model_of("llama", engine)
     with caplog.at_level(logging.INFO, "treedecode"):
         with model.model.layers[1].register_forward_hook(lambda _, __, output: 2 * output):
             torch.testing.assert_close(logits_of(model, engine), logits_of(model, engine, False), rtol=0, atol=1e-3)
@@ -93,7 +121,7 @@ def test_a_model_that_computes_something_else_keeps_its_own_modules(engine, capl
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9, "seed": 1}], ids=str)
 def test_running_ahead_changes_no_token_and_ends_at_the_stop(engine, sampling):
-    model, ids = model_of("qwen2"), prompt(50)
+    model, ids = model_of("qwen2", engine), prompt(50)
     with Document(model, engine, graph=False) as eager, Document(model, engine) as ahead:
         stop = list(eager.generate(ids, max_new_tokens=20, **sampling))[-5:]
         for keywords in ({"max_new_tokens": 20}, {"stop": stop}):

@@ -30,7 +30,7 @@ class Ranks:
         self.runner = Runner(treedecode.transformers.attach(model, engine, cache_dtype=cache_dtype), engine, 64)
         self.engine, self.memory = engine, Memory(self.runner.cache, 64)
         self.events, self._ids = collections.defaultdict(list), itertools.count()
-        self.runner.capture(most_running)
+        self.runner.prepare_steps(most_running)
         self.runner.warm_up(64)
         self.scheduler = Scheduler(self.runner, self.memory, most_running)
         saved = SavedPrefixes(self.runner.cache, self.memory)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..kernels import abi
-from ..kernels.cuda.product import GATED, PLAIN, QKV, RESIDUAL, ModelKernels, Operands, ProductShape
+from ..kernels.product import GATED, PLAIN, QKV, RESIDUAL, Operands, ProductShape
 
 Attend = Callable[[int, Any, Any, Any], Any]  # It takes a layer's index, and its q, k and v as [tokens, heads, dim].
 FLOAT32 = abi.DTYPE_CODES["float32"]
@@ -16,27 +16,34 @@ def _address(tensor: Any) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-class FusedModel:
-    """The model must have passed `recognition.why_not_fused`. Nothing here waits for the GPU."""
+def dtype_code(tensor_or_model: Any) -> int:
+    return abi.DTYPE_CODES[str(tensor_or_model.dtype).removeprefix("torch.")]
 
-    def __init__(self, model: Any, tokens: int) -> None:
-        self._model, self._tokens, self._kernels = model, tokens, ModelKernels()
-        self._dtype = abi.DTYPE_CODES[str(model.dtype).removeprefix("torch.")]
-        self._cut, partition = getattr(model, "cut", None), getattr(model, "partition", None)
-        self._group = partition and partition.gpu_group
-        self._states = torch.empty(
-            tokens, abi.sum_width(model.config.hidden_size), device=model.device, dtype=torch.float32
-        )
+
+class FusedStep:
+    """What the steps of both devices share. The model must have passed `recognition.why_not_fused`."""
+
+    _stream: Any  # The kernels are queued on this.
+
+    def __init__(self, model: Any, tokens: int, kernels: Any) -> None:
+        self._model, self._tokens, self._kernels, self._dtype = model, tokens, kernels, dtype_code(model)
+        self._cut: Any = getattr(model, "cut", None)
         rotary = model.model.rotary_emb
         self._frequencies = rotary.inv_freq.float()
         self._scaling = torch.full_like(self._frequencies, rotary.attention_scaling)
 
-    def __call__(self, tokens: Any, positions: Any, attend: Attend) -> Any:
-        """`tokens` and `positions` are [tokens, 1]. Returns the logits [tokens, vocabulary]."""
-        decoder, self._stream = self._model.model, torch.cuda.current_stream().cuda_stream
-        hidden = decoder.embed_tokens(tokens)[:, 0]
-        rotations = torch.polar(self._scaling, positions * self._frequencies)
-        for index, layer in enumerate(decoder.layers):
+    def _new(self, *shape: int, dtype: Any = None) -> Any:
+        """Returns an empty tensor [tokens, *shape]."""
+        return torch.empty(self._tokens, *shape, dtype=dtype or self._model.dtype, device=self._model.device)
+
+    def _inputs(self, tokens: Any, positions: Any) -> tuple[Any, Any]:
+        """Returns the hidden states, and RoPE's rotations."""
+        return self._model.model.embed_tokens(tokens)[:, 0], torch.polar(self._scaling, positions * self._frequencies)
+
+    def _own_logits(self, hidden: Any, rotations: Any, attend: Attend) -> Any:
+        """With cut weights, the logits of the other ranks are zeros."""
+        model, vocabulary = self._model, self._model.config.vocab_size
+        for index, layer in enumerate(model.model.layers):
             attended = attend(index, *self._project(hidden, layer, rotations)).flatten(1)
             first = self._cut.share.of_own_heads(attended.shape[1]).start if self._cut else 0
             self._add_product(hidden, layer.self_attn.o_proj, attended[:, first:])
@@ -45,14 +52,17 @@ class FusedModel:
             else:
                 gated = self._gated(hidden, layer.post_attention_layernorm, layer.mlp)
                 self._add_product(hidden, layer.mlp.down_proj, gated)
-        return self._logits(hidden)
+        logits = self._new(vocabulary).zero_() if self._cut else self._new(vocabulary)
+        first = self._cut.share.of_width(vocabulary).start if self._cut else 0
+        self._plain_product(hidden, model.model.norm, model.lm_head, logits[:, first:])
+        return logits
 
     def _normed_product(
         self, kind: int, x: Any, norm: Any, linears: list[Any], y: Any, head_dim: int = 2, rotations: Any = None
     ) -> None:
         weights, biases = ([getattr(linear, name, None) for linear in linears] for name in ("weight", "bias"))
         matrices = tuple(map(_address, weights)), tuple(map(_address, biases)), tuple(map(len, weights))  # type: ignore[arg-type]
-        target = y.data_ptr(), y.stride(0), FLOAT32 if y.dtype == torch.float32 else self._dtype
+        target = y.data_ptr(), y.stride(0), dtype_code(y)
         operands = Operands(
             *matrices, x.data_ptr(), x.stride(0), *target, norm.weight.data_ptr(), norm.variance_epsilon
         )
@@ -63,7 +73,7 @@ class FusedModel:
         self._normed_product(PLAIN, x, norm, [linear], y)
 
     def _gated(self, hidden: Any, norm: Any, mlp: Any) -> Any:
-        gated = hidden.new_empty(self._tokens, len(mlp.gate_proj.weight))
+        gated = self._new(len(mlp.gate_proj.weight))
         self._normed_product(GATED, hidden, norm, [mlp.gate_proj, mlp.up_proj], gated)
         return gated
 
@@ -71,7 +81,7 @@ class FusedModel:
         attention, dim = layer.self_attn, layer.self_attn.head_dim
         linears, has_norms = [attention.q_proj, attention.k_proj, attention.v_proj], hasattr(attention, "q_norm")
         heads = [len(linear.weight) // dim for linear in linears]
-        qkv = hidden.new_empty(self._tokens, sum(heads), dim)
+        qkv = self._new(sum(heads), dim)
         self._normed_product(QKV, hidden, layer.input_layernorm, linears, qkv, dim, None if has_norms else rotations)
         if has_norms:  # They need a whole head, which is more than one thread block of the product computes.
             self._norm_and_rotate(qkv, heads, attention, rotations)
@@ -85,24 +95,22 @@ class FusedModel:
 
     def _add_product(self, hidden: Any, linear: Any, x: Any) -> None:
         shape = ProductShape(RESIDUAL, self._dtype, linear.weight.shape[1], self._tokens)
-        self._add(hidden, shape, linear.weight, linear.bias, x)
+        self._add(hidden, shape, self._onto(hidden, linear.weight, linear.bias, x))
 
-    def _add(self, hidden: Any, shape: ProductShape, weight: Any, bias: Any, x: Any, routes: Any = None) -> None:
-        """With cut weights the product goes straight into the sum, in float32, and that writes `hidden`."""
-        size, group, address = hidden.shape[1], self._group, hidden.data_ptr()
-        states = group.states_address if group and group.peers else self._states.data_ptr()
-        target = (states, abi.sum_width(size), FLOAT32) if group else (address, size, self._dtype)
-        operands = Operands((_address(weight),), (_address(bias),), (size,), x.data_ptr(), x.stride(0), *target)
-        residual = 0 if group and group.host.topology.rank else address
-        operands = operands._replace(residual=residual, routes=_address(routes), as_states=bool(group))
+    def _onto(self, hidden: Any, weight: Any, bias: Any, x: Any) -> Operands:
+        """Describes a product that is added to `hidden`."""
+        size, address = hidden.shape[1], hidden.data_ptr()
+        matrix = (_address(weight),), (_address(bias),), (size,)
+        return Operands(*matrix, x.data_ptr(), x.stride(0), address, size, self._dtype, residual=address)
+
+    def _add(self, hidden: Any, shape: ProductShape, operands: Operands) -> None:
+        """Each device has its own way to sum this product over the ranks, if the weights are cut."""
         self._kernels.product(self._stream, shape, operands)
-        if group:
-            group.merge_from(self._stream, states, self._tokens, abi.sum_width(size), (address, 0, self._dtype, size))
 
     def _add_experts(self, hidden: Any, norm: Any, mlp: Any) -> None:
         (count, size, inner), top_k, gate_up = mlp.experts.down_proj.shape, mlp.gate.top_k, mlp.experts.gate_up_proj
-        logits = hidden.new_empty(self._tokens, count, dtype=torch.float32)
-        routes, gated = logits.new_empty(self._tokens, top_k, 2), hidden.new_empty(self._tokens, top_k * inner)
+        logits = self._new(count, dtype=torch.float32)
+        routes, gated = self._new(top_k, 2, dtype=torch.float32), self._new(top_k * inner)
         self._plain_product(hidden, norm, mlp.gate, logits)
         fields = logits.data_ptr(), routes.data_ptr(), mlp.gate.norm_topk_prob
         self._kernels.route(self._stream, self._tokens, count, top_k, *fields)
@@ -114,11 +122,5 @@ class FusedModel:
         shape = ProductShape(GATED, self._dtype, size, self._tokens, True, top_k=top_k)
         self._kernels.product(self._stream, shape, operands)
         shape = ProductShape(RESIDUAL, self._dtype, top_k * inner, self._tokens, top_k=top_k)
-        self._add(hidden, shape, mlp.experts.down_proj, None, gated, routes)
-
-    def _logits(self, hidden: Any) -> Any:
-        model, vocabulary = self._model, self._model.config.vocab_size
-        logits = (hidden.new_zeros if self._cut else hidden.new_empty)(self._tokens, vocabulary)
-        first = self._cut.share.of_width(vocabulary).start if self._cut else 0
-        self._plain_product(hidden, model.model.norm, model.lm_head, logits[:, first:])
-        return self._cut.all_sum(logits) if self._cut else logits
+        operands = self._onto(hidden, mlp.experts.down_proj, None, gated)
+        self._add(hidden, shape, operands._replace(routes=routes.data_ptr()))

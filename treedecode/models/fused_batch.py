@@ -1,4 +1,4 @@
-"""The fused step for more tokens than its products take. cuBLAS multiplies, and small kernels do the rest."""
+"""A GPU's fused step for more tokens than its products take. cuBLAS multiplies, and small kernels do the rest."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import linear, rms_norm
 
 from ..kernels import abi
-from .fused import FusedModel
+from .fused_gpu import GpuStep
 
 
 def join_projections(model: Any) -> None:
@@ -43,7 +43,7 @@ def _joined(parts: list[Any]) -> Any:
     return first.data.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
 
 
-class FusedBatch(FusedModel):
+class GpuBatchStep(GpuStep):
     """It is fastest after `join_projections`. Experts keep the kernels of the smaller batches."""
 
     def _product(self, x: Any, norm: Any, linears: list[Any]) -> Any:

@@ -17,15 +17,18 @@ def why_not_fused(model: Any) -> str | None:
         return f"there is none for {config.hidden_act} in {model.dtype}"
     if model.model.layers[0].self_attn.head_dim % 8 or getattr(config, "num_experts_per_tok", 0) > 32:
         return "its head size or number of experts does not suit the kernels"
+    if model.model.rotary_emb.rope_type == "longrope":
+        return "its RoPE changes with the text's length"
     for name, module in model.named_modules():
         if not _is_stock(module, patched=module is model):
             return f"{name or 'the model'} is a custom module, or has hooks"
     for name, weight in model.named_parameters():
-        is_plain = type(weight) is torch.nn.Parameter and weight.is_contiguous() and not weight.data_ptr() % 16
+        is_plain = type(weight) is torch.nn.Parameter and weight.is_contiguous()
         if not is_plain or (weight.dtype, weight.device) != (model.dtype, model.device):
             return f"{name} is not a plain tensor with the model's dtype and device"
         row = weight.shape[-1] * (config.num_experts_per_tok if name.endswith("experts.down_proj") else 1)
-        if weight.ndim > 1 and (weight.shape[-1] % 8 or row * weight.itemsize > MOST_ROW_BYTES):
+        has_odd_rows = weight.ndim > 1 and (weight.shape[-1] % 8 or row * weight.itemsize > MOST_ROW_BYTES)
+        if weight.is_cuda and (has_odd_rows or weight.data_ptr() % 16):
             return f"the rows of {name} do not suit the kernels"
     return None
 

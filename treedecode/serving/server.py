@@ -63,7 +63,7 @@ class ModelServer:
         self._runner = Runner(attach(model, engine, cache_dtype=settings.cache_dtype), engine, settings.chunk_tokens)
         self._memory = Memory(self._runner.cache, self._runner.chunk_tokens)
         self._most_tokens, self._limit_reason = setup.length_limit(model.config, settings, self._memory.capacity_tokens)
-        self._runner.capture(self._most_running)
+        self._runner.prepare_steps(self._most_running)
         self._runner.warm_up(self._most_tokens)
         return model.partition.mesh if hasattr(model, "partition") else None
 

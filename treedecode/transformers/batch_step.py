@@ -28,7 +28,8 @@ class BatchStep:
         with torch.inference_mode(False):  # Otherwise only calls in inference mode could fill it.
             self.inputs = torch.zeros((2, slots, 1), dtype=torch.long, device=cache.model.device)
         self._graphs: dict[bool, tuple[Any, Any]] = {}  # They come with their logits, and by whether they share pages.
-        self.fused: Callable[..., Any] | None = None  # The graph reads tensors that this holds.
+        # A graph reads tensors that this holds. On CPUs, it runs in place of the model if it is set.
+        self.fused: Callable[..., Any] | None = None
 
     @property
     def has_graph(self) -> bool:
@@ -41,7 +42,7 @@ class BatchStep:
         changing_states = states.in_slots(seqs)
         with self._step.plan(seqs) as lengths, changing_states:
             if not self._graphs:
-                return self._run(lengths[0])
+                return self.fused(*self.inputs, self._attend) if self.fused else self._run(lengths[0])
             graph, logits = self._graphs[self._step._plan.shares_pages]
             graph.replay()
             return logits
@@ -60,11 +61,9 @@ class BatchStep:
         return logits
 
     def capture(self) -> str | None:
-        """Returns why there is no graph, if there is none. All ranks get the same answer."""
+        """Returns why there is no graph, if there is none. All ranks are on GPUs, and get the same answer."""
         cache, ranks = self._cache, self._cache.ranks
-        if any(rank["device"] == "cpu" for rank in self._engine.stats()["ranks"]):
-            return "some ranks run on CPUs"
-        stream, fused = torch.cuda.Stream(self._model.device), fused_model(self._model, ranks, self.slots)
+        stream, fused = torch.cuda.Stream(self._model.device), fused_model(self._model, self._engine, self.slots)
         if reason := None if fused else ranks.first_problem(_model_obstacle(cache, stream, self.slots)):
             return reason
         cache.resuming.states.slots(self.slots)
@@ -84,6 +83,13 @@ class BatchStep:
         if not (reason := ranks.first_problem(reason)):
             self._graphs, self.fused = graphs, fused
         return reason
+
+
+def common_device(cache: ShardedCache, engine: Engine) -> str | None:
+    """Returns "cuda" or "cpu" if all ranks have both the model and the cache on that kind of device."""
+    own = [torch.device(engine.device).type, cache.model.device.type]
+    kinds = {kind for theirs in cache.ranks.gather(own) for kind in theirs}
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 def reads_length(cache: ShardedCache) -> bool:

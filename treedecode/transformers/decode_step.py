@@ -1,4 +1,4 @@
-"""Runs the model for one token, in a CUDA graph where that is possible and else as an ordinary call."""
+"""Runs the model for one token, in a CUDA graph or as the fused step where it can, and else as an ordinary call."""
 
 import logging
 from typing import Any
@@ -7,8 +7,9 @@ import torch
 
 from ..engine.engine import Engine, rank_of
 from . import forward
-from .batch_step import BatchStep
+from .batch_step import BatchStep, common_device
 from .cache import ShardedCache
+from .fused_check import fused_model
 from .padding import UNKNOWN
 
 log = logging.getLogger(__name__)
@@ -90,8 +91,12 @@ def make_step(cache: ShardedCache, graph: bool) -> EagerStep:
                 "decoding eagerly, without a CUDA graph: the cache is in a service, and a graph needs an Engine"
             )
         return EagerStep(cache)
-    step = BatchStep(cache, engine, 1)
-    if wants_graph and (reason := step.capture()):
+    step, device = BatchStep(cache, engine, 1), common_device(cache, engine)
+    if graph and device == "cpu":
+        step.fused = fused_model(cache.model, engine, 1)
+        if step.fused:
+            log.info("decoding with the fused step")
+    elif wants_graph and (reason := step.capture() if device else "some ranks run on CPUs"):
         log.warning("decoding eagerly, without a CUDA graph: %s", reason)
     elif wants_graph:
         log.info("decoding in a CUDA graph%s", ", with the fused step" if step.fused else "")

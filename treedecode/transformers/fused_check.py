@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from ..engine.engine import Engine, rank_of
+from ..kernels.product import MOST_TOKENS
+from ..models.fused_cpu import CpuStep
 from ..models.recognition import why_not_fused
 from . import attention, forward
 from .ranks import Ranks
@@ -20,16 +23,16 @@ TRIALS = ((1, 7), (2, 300), (3, 1001))  # Each is a token and its position.
 BOUNDS = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
-def fused_model(model: Any, ranks: Ranks, tokens: int) -> Callable[[Any, Any, attention.Attend], Any] | None:
-    """Returns a function of the token ids, their positions and the attention, or None on all ranks."""
+def fused_model(model: Any, engine: Engine, tokens: int) -> Callable[[Any, Any, attention.Attend], Any] | None:
+    """Returns a function of the token ids, their positions and the attention, or None on all ranks.
+
+    On a GPU it takes so many tokens, and on a CPU any number.
+    """
+    ranks = Ranks(engine)
     if reason := ranks.first_problem(why_not_fused(model)):
         log.info("decoding without the fused step: %s", reason)
         return None
-    from ..kernels.cuda.product import MOST_TOKENS
-    from ..models.fused import FusedModel
-    from ..models.fused_batch import FusedBatch
-
-    fused = (FusedModel if tokens <= MOST_TOKENS else FusedBatch)(model, tokens)
+    fused = _new_step(model, engine, tokens)
     options: dict[int, dict[str, Any]] = {}
 
     def step(ids: Any, positions: Any, attend: attention.Attend) -> Any:
@@ -51,6 +54,16 @@ def fused_model(model: Any, ranks: Ranks, tokens: int) -> Callable[[Any, Any, at
         log.warning("decoding without the fused step, which differs from the model's own by %.1e", error)
         return None
     return step
+
+
+def _new_step(model: Any, engine: Engine, tokens: int) -> Callable[..., Any]:
+    if engine.device == "cpu":
+        backend: Any = rank_of(engine).backend
+        return CpuStep(model, backend.instruction_set, backend.threads)
+    from ..models.fused_batch import GpuBatchStep  # These two import CuPy.
+    from ..models.fused_gpu import GpuStep
+
+    return (GpuStep if tokens <= MOST_TOKENS else GpuBatchStep)(model, tokens)
 
 
 def _intermediates(step: Callable[..., Any], inputs: list[Any], options: dict[int, dict[str, Any]]) -> list[Any]:

@@ -1,8 +1,9 @@
-// The attention loops for AVX-512.
+// The inner loops for AVX-512.
 #ifdef __x86_64__
 #include <immintrin.h>
 #include <string.h>
 
+#include "product.h"
 #include "tiles.h"
 
 #define LANES 16
@@ -44,5 +45,6 @@ INLINE Floats sum_each(const Floats* x) {
 
 #include "decode_body.h"
 #include "prefill_body.h"
+#include "product_body.h"
 #include "weights_body.h"
 #endif

@@ -1,6 +1,7 @@
-// The attention loops for any CPU, on the compiler's generic vectors.
+// The inner loops for any CPU, on the compiler's generic vectors.
 #include <string.h>
 
+#include "product.h"
 #include "tiles.h"
 
 #define LANES 4
@@ -33,4 +34,5 @@ INLINE Floats sum_each(const Floats* x) {
 
 #include "decode_body.h"
 #include "prefill_body.h"
+#include "product_body.h"
 #include "weights_body.h"

@@ -2,47 +2,16 @@
 
 import functools
 import struct
-from typing import NamedTuple
 
 from ..abi import ARRAY
 from ..layout import divide_up
+from ..product import GATED, OPERANDS, Operands, ProductShape
 from .compiler import SOURCES
 from .launch import Kernel, current_gpu
 
-PLAIN, QKV, GATED, RESIDUAL = range(4)
-MOST_TOKENS = 8
-PRODUCT, HEAD_NORM, GATE, ROUTE = map(struct.Struct, ("12Q7if", "4Q2if0q", "QQi0q", "QQi0q"))
+HEAD_NORM, GATE, ROUTE = map(struct.Struct, ("4Q2if0q", "QQi0q", "QQi0q"))
 DELTA_RULE = struct.Struct(5 * ARRAY + "QQ2i")
 VECTORS_HELD = 8  # A thread loads so many 16-byte vectors of weights. Fewer or more were slower on an H100.
-
-
-class ProductShape(NamedTuple):
-    kind: int
-    dtype: int
-    columns: int
-    batch: int
-    norm: bool = False
-    head_dim: int = 2
-    top_k: int = 0
-
-
-class Operands(NamedTuple):
-    """The `Parameters` of product.cu. Addresses that a kind does not use are 0."""
-
-    weights: tuple[int, ...]
-    biases: tuple[int, ...]
-    rows: tuple[int, ...]
-    x: int
-    x_stride: int
-    y: int
-    y_stride: int
-    y_dtype: int
-    gain: int = 0
-    epsilon: float = 0
-    residual: int = 0
-    rotations: int = 0
-    routes: int = 0
-    as_states: bool = False
 
 
 def product_defines(shape: ProductShape) -> dict[str, int]:
@@ -69,13 +38,10 @@ class ModelKernels:
 
     def product(self, stream: int, shape: ProductShape, given: Operands) -> None:
         defines = product_defines(shape)
-        kernel = self._kernel("product", PRODUCT.size, **defines)
-        weights, biases, rows = ((*values, 0, 0)[:3] for values in given[:3])
-        addresses = given.x, given.gain, given.residual, given.rotations, given.routes, given.y
-        sizes = given.x_stride, given.y_stride, given.y_dtype, given.as_states, given.epsilon
-        PRODUCT.pack_into(kernel.parameters, 0, *weights, *biases, *addresses, *rows, *sizes)
+        kernel = self._kernel("product", OPERANDS.size, **defines)
+        OPERANDS.pack_into(kernel.parameters, 0, *given.fields())
         routes = 1 if not shape.top_k else shape.batch * (shape.top_k if shape.kind == GATED else 1)
-        if blocks := divide_up(sum(rows), defines["ROWS"]):
+        if blocks := divide_up(sum(given.rows), defines["ROWS"]):
             kernel.launch(stream, (blocks, routes, 1), defines["THREADS"], start_early=True)
 
     def head_norm(self, stream: int, dtype: int, head_dim: int, grid: tuple[int, int], *fields: float) -> None:

@@ -43,7 +43,7 @@ class Batch:
         self._cache, self._tokenizer, self._slots = cache, tokenizer, slots
         self._runner = Runner(cache.empty_twin(), engine, chunk_tokens)
         if graph:
-            self._runner.capture(slots)
+            self._runner.prepare_steps(slots)
         self._runner.warm_up(1)
         self._made_for, self._ends = captured_state(self._runner.cache), end_tokens(cache.model, tokenizer)
 

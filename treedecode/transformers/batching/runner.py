@@ -16,9 +16,10 @@ from ...kernels.abi import PAGE_TOKENS, STEP_SEQUENCES
 from ...models.recognition import why_not_fused
 from ...questions.question import LOWEST_LOGPROB
 from .. import forward
-from ..batch_step import BatchStep, reads_length
+from ..batch_step import BatchStep, common_device, reads_length
 from ..cache import ShardedCache
 from ..decode_step import can_run_ahead
+from ..fused_check import fused_model
 from ..identity import identify
 from .copies import upload
 from .generation import Generation
@@ -26,6 +27,7 @@ from .messages import Logprobs
 from .packing import can_pack, prefill_packed
 
 log = logging.getLogger(__name__)
+MOST_CPU_TOKENS = 8  # For a larger batch, PyTorch's products are faster than the fused step's.
 
 
 def logprobs_of(row: list[float], top: int) -> Logprobs:
@@ -54,11 +56,20 @@ class Runner:
         weights = sum(weight.numel() for weight in model.parameters()) * (shares.share.parts if shares else 1)
         self._dense_tokens = self.cache.ranks.broadcast(weights / (2 * cache.sequences[0].layers * config.hidden_size))
 
-    def capture(self, most_slots: int) -> None:
+    def prepare_steps(self, most_slots: int) -> None:
+        """Makes the steps that are faster than the model's own code, where the device and the model allow it."""
+        device, most_slots = common_device(self.cache, self._engine), most_slots if self._can_batch else 1
+        if device == "cuda":
+            self._capture(most_slots)
+        elif device == "cpu" and (fused := fused_model(self.model, self._engine, 1)):
+            for slots in range(1, min(most_slots, MOST_CPU_TOKENS) + 1):
+                self._step_of(slots).fused = fused
+            self._log(logging.INFO, "decoding with the fused step")
+        elif self.model.device.type == "cuda":
+            self._log(logging.WARNING, "decoding without a CUDA graph: some ranks run on CPUs")
+
+    def _capture(self, most_slots: int) -> None:
         """Makes graphs for batches of 1, 2, 4 and more. A batch runs in the smallest one that holds it."""
-        most_slots = most_slots if self._can_batch else 1
-        if self.model.device.type != "cuda":
-            return
         self.resuming.states.slots(most_slots)
         if not why_not_fused(self.model):
             from ...models.fused_batch import join_projections

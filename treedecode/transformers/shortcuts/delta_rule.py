@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ...api.tensors import as_tensor
+from ...models.fused import dtype_code
 from ..mamba_scan import modules_defining
-from .stock import Shortcut, dtype_code, suits_kernels
+from .stock import Shortcut, suits_kernels
 
 NAME = "torch_recurrent_gated_delta_rule"
 MOST_KEY_DIMS = 256  # A thread block holds so many rows of the state in its registers.

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from transformers.integrations import moe
 
+from ...kernels.product import GATED, RESIDUAL, Operands, ProductShape
+from ...models.fused import dtype_code
 from ...models.recognition import MOST_ROW_BYTES
-from .stock import Shortcut, dtype_code, is_silu, suits_product
+from .stock import Shortcut, is_silu, suits_product
 
 
 def shortcuts(model: Any) -> Iterator[Shortcut]:
@@ -32,7 +34,7 @@ def _is_plain(experts: Any) -> bool:
 
 
 def _forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    from ...kernels.cuda.product import GATED, RESIDUAL, Operands, ProductShape, model_kernels
+    from ...kernels.cuda.product import model_kernels
 
     gate_up, down, (tokens, top_k) = experts.gate_up_proj, experts.down_proj, top_k_index.shape
     (_, size, inner), x = down.shape, hidden_states.contiguous()

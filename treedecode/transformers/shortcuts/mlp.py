@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from ...kernels.product import GATED, MOST_TOKENS, PLAIN, Operands, ProductShape
+from ...models.fused import dtype_code
 from ...models.recognition import MOST_ROW_BYTES
-from .stock import Shortcut, dtype_code, has_code_of, is_silu, suits_product
+from .stock import Shortcut, has_code_of, is_silu, suits_product
 
 
 def shortcuts(model: Any) -> Iterator[Shortcut]:
@@ -29,8 +31,6 @@ def _is_plain(linear: Any) -> bool:
 
 
 def _forward(mlp: Any, x: Any) -> Any:
-    from ...kernels.cuda.product import GATED, MOST_TOKENS, PLAIN
-
     (gate, up, down), tokens = _linears(mlp), x.numel() // x.shape[-1]
     if tokens > MOST_TOKENS or not (x.dtype == gate.weight.dtype == up.weight.dtype and suits_product(x)):
         return type(mlp).forward(mlp, x)
@@ -40,7 +40,7 @@ def _forward(mlp: Any, x: Any) -> Any:
 
 
 def _product(kind: int, x: Any, *weights: Any) -> Any:
-    from ...kernels.cuda.product import Operands, ProductShape, model_kernels
+    from ...kernels.cuda.product import model_kernels
 
     (rows, columns), dtype = weights[0].shape, dtype_code(x)
     y, matrices = x.new_empty(*x.shape[:-1], rows), (tuple(w.data_ptr() for w in weights), (0,), (rows,) * len(weights))

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers.activations import SiLUActivation
 
-from ...kernels.abi import DTYPE_CODES
-
 
 class Shortcut(NamedTuple):
     """`function` takes the place of an attribute of a module."""
@@ -25,10 +23,6 @@ def has_code_of(module: Any, kind: Any) -> bool:
 def _code(kind: Any) -> tuple[Any, ...] | None:
     code = getattr(kind.forward, "__code__", None)
     return code and (code.co_code, code.co_consts, code.co_names)
-
-
-def dtype_code(tensor: Any) -> int:
-    return DTYPE_CODES[str(tensor.dtype).removeprefix("torch.")]
 
 
 def suits_kernels(tensor: Any) -> bool:

@@ -1,0 +1,66 @@
+"""The fused step on CPUs. As a CUDA graph would, it records the calls of its layers once, and then repeats them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..kernels.cpu.product import RecordedKernels
+from ..kernels.product import Operands, ProductShape
+from .fused import FLOAT32, Attend, FusedStep
+
+
+class CpuStep:
+    """It takes any number of tokens, and keeps a recording for each."""
+
+    def __init__(self, model: Any, instruction_set: str, threads: int) -> None:
+        self._model, self._kernels = model, RecordedKernels(instruction_set, threads)
+        self._recordings: dict[int, _Recording] = {}
+
+    def __call__(self, tokens: Any, positions: Any, attend: Attend) -> Any:
+        """`tokens` and `positions` are [tokens, 1]. Returns the logits [tokens, vocabulary]."""
+        with torch.inference_mode():
+            if len(tokens) not in self._recordings:
+                self._recordings[len(tokens)] = _Recording(self._model, len(tokens), self._kernels)
+            logits = self._recordings[len(tokens)].replay(tokens, positions, attend)
+        return logits.clone()
+
+
+class _Recording(FusedStep):
+    def __init__(self, model: Any, tokens: int, kernels: RecordedKernels) -> None:
+        super().__init__(model, tokens, kernels)
+        self._calls: list[Callable[[], object]] = []
+        self._stream, self._tensors = self._calls, list[Any]()
+        self._hidden = self._new(model.config.hidden_size)
+        self._rotations = self._new(len(self._frequencies), dtype=torch.complex64)
+        self._addends = self._new(model.config.hidden_size, dtype=torch.float32)
+        self._logits = self._own_logits(self._hidden, self._rotations, self._record_attention)
+
+    def replay(self, tokens: Any, positions: Any, attend: Attend) -> Any:
+        hidden, rotations = self._inputs(tokens, positions)
+        self._hidden.copy_(hidden)
+        self._rotations.copy_(rotations)
+        self._attend = attend
+        for call in self._calls:
+            call()
+        return self._cut.all_sum(self._logits) if self._cut else self._logits
+
+    def _new(self, *shape: int, dtype: Any = None) -> Any:
+        """The recorded calls hold its address, so it must last."""
+        self._tensors.append(super()._new(*shape, dtype=dtype))
+        return self._tensors[-1]
+
+    def _record_attention(self, layer: int, q: Any, k: Any, v: Any) -> Any:
+        attended = self._new(*q.shape[1:])
+        self._calls.append(lambda: attended.copy_(self._attend(layer, q, k, v)))
+        return attended
+
+    def _add(self, hidden: Any, shape: ProductShape, operands: Operands) -> None:
+        """With cut weights, the first rank of the copy adds the residual to its part of the sum."""
+        if not self._cut:
+            super()._add(hidden, shape, operands)
+            return
+        residual = 0 if self._cut.share.part else hidden.data_ptr()
+        operands = operands._replace(y=self._addends.data_ptr(), y_dtype=FLOAT32, residual=residual)
+        self._kernels.product(self._stream, shape, operands)
+        self._calls.append(lambda: hidden.copy_(self._cut.all_sum(self._addends)))
