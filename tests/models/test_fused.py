@@ -69,7 +69,7 @@ def test_a_batch_equals_its_tokens_alone(engine, family, tokens):
     ids, positions = prompt(tokens, device=engine.device).T, 37 * torch.arange(tokens, device=engine.device)[:, None]
 
     def attend(layer, q, k, v, options):
-        return (q + (k + v).repeat_interleave(2, dim=2)).tanh()
+        return (q + (k + v).repeat_interleave(2, dim=1)).tanh()
 
     alone, together = (fused_model(model, engine, count) for count in (1, tokens))
     with torch.no_grad():

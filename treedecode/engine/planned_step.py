@@ -1,7 +1,8 @@
 """The public face of a planned step."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import checks
@@ -73,6 +74,13 @@ class PlannedStep:
     def run(self, q: Any, k: Any, v: Any, layer: int = 0, **options: Any) -> Any:
         """`decode` for one layer of all slots. The arrays and the result are [tokens, this rank's heads, dim], with
         the slots' tokens end to end. The rows of an empty slot come out as zeros."""
+        return self._run(*self._checked(q, k, v, layer, options))
+
+    def _bind(self, q: Any, k: Any, v: Any, layer: int, options: dict[str, Any]) -> Callable[[], Any]:
+        """Checks the arrays once, and returns a `run` for whatever they hold then. They must keep their memory."""
+        return functools.partial(self._run, *self._checked(q, k, v, layer, options))
+
+    def _checked(self, q: Any, k: Any, v: Any, layer: int, options: dict[str, Any]) -> tuple[list[Work], Options, bool]:
         layer, starts = self._geometry.check_layer(layer), self._plan.starts
         shape, parsed = self._plan.shapes[layer], parse_options(options, len(starts) - 1)
         whole = Work(0, layer, as_tensor("q", q), as_tensor("k", k), shape.values(k, v))
@@ -83,10 +91,14 @@ class PlannedStep:
             )
         works = [whole.part(slot, starts[slot], starts[slot + 1]) for slot in range(len(starts) - 1)]
         check_options(works, parsed)
+        return works, parsed, fits_one_step(works, shape, parsed)
+
+    def _run(self, works: list[Work], parsed: Options, is_one_step: bool) -> Any:
+        layer = works[0].layer
         with self._lock:
             self._plan.ran_eagerly = True
             self._plan.layers_run.discard(layer)  # A call that fails may have overwritten its tokens.
-            if fits_one_step(works, shape, parsed):
+            if is_one_step:
                 out, lse = self._core.run_layer(self._plan, works, parsed)
             else:
                 out, lse = self._run_in_slices(works, parsed)

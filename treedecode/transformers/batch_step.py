@@ -30,6 +30,7 @@ class BatchStep:
         self._graphs: dict[bool, tuple[Any, Any]] = {}  # They come with their logits, and by whether they share pages.
         # A graph reads tensors that this holds. On CPUs, it runs in place of the model if it is set.
         self.fused: Callable[..., Any] | None = None
+        self._bound: dict[int, Callable[[], Any]] = {}
 
     @property
     def has_graph(self) -> bool:
@@ -42,13 +43,22 @@ class BatchStep:
         changing_states = states.in_slots(seqs)
         with self._step.plan(seqs) as lengths, changing_states:
             if not self._graphs:
-                return self.fused(*self.inputs, self._attend) if self.fused else self._run(lengths[0])
+                return self.fused(*self.inputs, self._attend_again) if self.fused else self._run(lengths[0])
             graph, logits = self._graphs[self._step._plan.shares_pages]
             graph.replay()
             return logits
 
     def _attend(self, layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-        return self._step.run(q[:, 0], k[:, 0], None if v is None else v[:, 0], layer, **options)[:, None]
+        return self._attend_once(layer, q[:, 0], k[:, 0], None if v is None else v[:, 0], options)[:, None]
+
+    def _attend_once(self, layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+        return self._step.run(q, k, v, layer, **options)
+
+    def _attend_again(self, layer: int, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+        """The fused step of CPUs passes the same tensors in every step."""
+        if layer not in self._bound:
+            self._bound[layer] = self._step._bind(q, k, v, layer, options)
+        return self._bound[layer]()
 
     def _run(self, length: int) -> Any:
         model, state = self._model, self._cache.resuming.states.slots(self.slots)
@@ -74,7 +84,7 @@ class BatchStep:
                     self._step._plan.captures_sharing, graph = shares_pages, torch.cuda.CUDAGraph()
                     with torch.no_grad(), torch.cuda.graph(graph, pool, stream):
                         if fused:
-                            logits = fused(self.inputs[0], self.inputs[1], self._attend)
+                            logits = fused(self.inputs[0], self.inputs[1], self._attend_once)
                         else:
                             logits = as_in_a_graph(self._model, lambda: self._run(cache.length))
                     graphs[shares_pages] = graph, logits

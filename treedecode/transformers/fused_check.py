@@ -26,7 +26,7 @@ BOUNDS = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
 def fused_model(model: Any, engine: Engine, tokens: int) -> Callable[[Any, Any, attention.Attend], Any] | None:
     """Returns a function of the token ids, their positions and the attention, or None on all ranks.
 
-    On a GPU it takes so many tokens, and on a CPU any number.
+    It gives the attention arrays of [tokens, heads, dim]. On a GPU it takes so many tokens, and on a CPU any number.
     """
     ranks = Ranks(engine)
     if reason := ranks.first_problem(why_not_fused(model)):
@@ -36,7 +36,7 @@ def fused_model(model: Any, engine: Engine, tokens: int) -> Callable[[Any, Any, 
     options: dict[int, dict[str, Any]] = {}
 
     def step(ids: Any, positions: Any, attend: attention.Attend) -> Any:
-        return fused(ids, positions, lambda i, q, k, v: attend(i, q[:, None], k[:, None], v[:, None], options[i])[:, 0])
+        return fused(ids, positions, lambda layer, q, k, v: attend(layer, q, k, v, options[layer]))
 
     def stock(ids: Any, positions: Any, attend: attention.Attend) -> Any:
         cache = FixedLengthCache(new_layers(model.config), 1)
@@ -72,8 +72,8 @@ def _intermediates(step: Callable[..., Any], inputs: list[Any], options: dict[in
 
     def attend(layer: int, q: Any, k: Any, v: Any, given: dict[str, Any]) -> Any:
         options[layer] = given
-        seen.extend(x.to(torch.float32, copy=True) for x in (q, k, v))
-        return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
+        seen.extend(x.to(torch.float32, copy=True).flatten() for x in (q, k, v))
+        return v.repeat_interleave(q.shape[-2] // v.shape[-2], dim=-2)
 
     with torch.no_grad():
         logits = step(*inputs, attend)

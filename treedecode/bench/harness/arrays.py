@@ -2,6 +2,8 @@
 
 import importlib
 import itertools
+import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -57,3 +59,13 @@ def gpu_reference(case: Case, q: Any, k: Any, v: Any) -> np.ndarray:
         sums = weights @ _widened(v[span, head]) / weights.sum(axis=1, keepdims=True)
         out[index, :, head] = sums.reshape(*own.shape[:2], -1)
     return out.reshape(len(q), case.q_tokens, case.q_heads, -1).get()
+
+
+def read_all(tensor: Any) -> None:
+    """Reads a torch tensor at the speed of memory. A CPU needs several streams for that, which a product has."""
+    numbers = tensor.view(-1).view(sys.modules["torch"].float32)
+    if numbers.is_cuda:
+        numbers.sum().item()
+    else:
+        rows = numbers.view(-1, math.gcd(len(numbers), 4096))
+        rows.mv(rows.new_ones(rows.shape[1]))

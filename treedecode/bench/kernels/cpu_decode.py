@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import Engine, InvalidRequest, Sequence, reference
 from ..harness import OURS, Case, Row, backend_of, checked_error, median_microseconds
-from ..harness.arrays import random_inputs, to_torch
+from ..harness.arrays import random_inputs, read_all, to_torch
 from ..harness.cases import FORK_CASES
 from ..harness.internals import attend_batch
 
@@ -69,5 +69,5 @@ def _time_pytorch(name: str, case: Case, cores: int, arrays: tuple[np.ndarray, .
         return torch.nn.functional.scaled_dot_product_attention(folded, *cache)
 
     error = checked_error("PyTorch", attend(caches[0]).reshape(q.shape)[None, :, -1].float(), expected, case.dtype)
-    read = _time(lambda cache: cache.view(torch.float32).sum(), caches)
+    read = _time(read_all, caches)
     return [Row(name, "plain read", read), Row(name, "PyTorch", _time(attend, caches), error)]

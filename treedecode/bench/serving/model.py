@@ -17,6 +17,7 @@ from ...cache import footprint
 from ...planning.shape import from_config, geometry_of
 from ...transformers import Document, forward, verify
 from ..harness import OURS, Row, backend_of, median_microseconds
+from ..harness.arrays import read_all
 from . import shapes
 from .model_peers import ANSWER_TOKENS, STEPS, WARM_UP_TOKENS, Peers, release_memory
 
@@ -26,7 +27,7 @@ FILL_TOKENS, STATE_COPIES = 1 << 16, 10
 def read_speed(device: str) -> float:
     """Returns the bytes that a plain read of the device's memory takes in a microsecond."""
     data = torch.ones(1 << (28 if device == "cpu" else 31), device=device)  # It exceeds every processor's cache.
-    speed = data.nbytes / median_microseconds(functools.partial(lambda x: x.sum().item(), data), 5)
+    speed = data.nbytes / median_microseconds(functools.partial(read_all, data), 5)
     del data
     release_memory()
     return speed

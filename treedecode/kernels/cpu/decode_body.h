@@ -18,20 +18,28 @@ typedef struct {
 
 INLINE int bytes_of(int dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT16 || dtype == BFLOAT16 ? 2 : 1; }
 
-// One core cannot keep memory busy on the hardware prefetcher alone, which stops at every 4 KiB boundary.
-// Requests for the next tile are spread evenly through the arithmetic on this one.
-INLINE void prefetch(const char** next, int bytes) {
-  UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(*next + offset, 0, 2);
-  *next += bytes;
+// The tiles of the next page.
+typedef struct {
+  const char* tiles[PAGE_TILES];
+  long requested;  // This counts the bytes of each tile.
+  int owed;        // So many more bytes of this page have been read than were requested of that one.
+} Ahead;
+
+// One core cannot keep memory busy with one stream of reads, so it requests a line from each tile of the next page.
+// The requests are spread evenly through the arithmetic on this page, which has just read `bytes`.
+INLINE void prefetch(Ahead* ahead, int bytes) {
+  if (!ahead || (ahead->owed += bytes) < 64 * PAGE_TILES) return;
+  UNROLL for (int i = 0; i < PAGE_TILES; i++) __builtin_prefetch(ahead->tiles[i] + ahead->requested, 0, 2);
+  ahead->requested += 64, ahead->owed -= 64 * PAGE_TILES;
 }
 
 INLINE void score_tile(const char* keys, const float* queries, int dims, int dtype, int item_bytes,
-                       const char** next, Floats* scores) {
+                       Ahead* ahead, Floats* scores) {
   for (int vector = 0; vector < SCORE_VECTORS; vector++, keys += SCORE_TOKENS * dims * item_bytes) {
     Floats sums[LANES];
     UNROLL for (int i = 0; i < LANES; i++) sums[i] = splat(0);
     for (int dim = 0; dim < dims; dim += LANES) {
-      prefetch(next, SCORE_TOKENS * LANES * item_bytes);
+      prefetch(ahead, SCORE_TOKENS * LANES * item_bytes);
       UNROLL for (int token = 0; token < SCORE_TOKENS; token++) {
         Floats key = widen(keys + (token * dims + dim) * item_bytes, dtype);
         UNROLL for (int row = 0; row < ROW_GROUP; row++) {
@@ -70,11 +78,11 @@ INLINE void soften(Floats* scores, Running* running, int dims) {
 // Accumulates the weighted values for `vectors` vectors of dims, starting at `dim`. If `visible` is not null, it has
 // the layout of the weights, and selects which of them to use.
 INLINE void weigh_values(const char* values, const float* weights, const char* visible, int tokens, int dim,
-                         int vectors, int dims, int stride, int dtype, const char** next, Running* running) {
+                         int vectors, int dims, int stride, int dtype, Ahead* ahead, Running* running) {
   const int item_bytes = bytes_of(dtype);
   Floats sums[ROW_GROUP][VALUE_VECTORS] = {0};
   for (int token = 0; token < tokens; token++) {
-    if (*next) prefetch(next, vectors * LANES * item_bytes);
+    prefetch(ahead, vectors * LANES * item_bytes);
     UNROLL for (int i = 0; i < vectors; i++) {
       Floats value = widen(values + token * stride + (dim + i * LANES) * item_bytes, dtype);
       UNROLL for (int row = 0; row < ROW_GROUP; row++)
@@ -112,14 +120,14 @@ INLINE void shape_tile(const Task* task, const Running* running, int position, i
 }
 
 // Computes a tile's scaled scores, with every attention variant applied.
-INLINE void shaped_scores(const Task* task, const char* tile, int position, int seen, const char** next, int dtype,
+INLINE void shaped_scores(const Task* task, const char* tile, int position, int seen, Ahead* ahead, int dtype,
                           const Running* running, Floats* vectors) {
-  score_tile(tile, running->queries, task->layout->key_dim, dtype, bytes_of(dtype), next, vectors);
+  score_tile(tile, running->queries, task->layout->key_dim, dtype, bytes_of(dtype), ahead, vectors);
   if (bytes_of(dtype) == 1) apply_scales((float*)vectors, (const float*)(tile + task->layout->scales_offset), dtype);
   shape_tile(task, running, position, seen, vectors);
 }
 
-INLINE void attend_tile(const Task* task, const char* tile, int position, int seen, const char* next, int dtype,
+INLINE void attend_tile(const Task* task, const char* tile, int position, int seen, Ahead* ahead, int dtype,
                         Running* running) {
   const Layout* layout = task->layout;
   const float* scales = (const float*)(tile + layout->scales_offset);
@@ -127,7 +135,7 @@ INLINE void attend_tile(const Task* task, const char* tile, int position, int se
   Floats vectors[SCORE_VECTORS];
   float* scores = (float*)vectors;
 
-  shaped_scores(task, tile, position, seen, &next, dtype, running, vectors);
+  shaped_scores(task, tile, position, seen, ahead, dtype, running, vectors);
   char flags[TILE_TOKENS * ROW_GROUP];
   const char* visible = seen == PARTLY_SEEN ? flags : NULL;
   for (int i = 0; visible && i < TILE_TOKENS * ROW_GROUP; i++)
@@ -138,12 +146,12 @@ INLINE void attend_tile(const Task* task, const char* tile, int position, int se
 
   const char* values = tile + layout->values_offset;
   int tokens = smaller(-position, TILE_TOKENS), dim = 0;
-  if (values == tile) next = NULL;  // The whole next tile has already been prefetched.
+  if (values == tile) ahead->owed = INT_MIN;  // The keys have prefetched a whole tile's worth.
   for (; dim + VALUE_VECTORS * LANES <= dims; dim += VALUE_VECTORS * LANES)
-    weigh_values(values, scores, visible, tokens, dim, VALUE_VECTORS, dims, stride, dtype, &next, running);
+    weigh_values(values, scores, visible, tokens, dim, VALUE_VECTORS, dims, stride, dtype, ahead, running);
   for (; dim < dims; dim += LANES)
-    weigh_values(values, scores, visible, tokens, dim, 1, dims, stride, dtype, &next, running);
-  if (item_bytes == 1 && next) prefetch(&next, 2 * TILE_TOKENS * sizeof(float));
+    weigh_values(values, scores, visible, tokens, dim, 1, dims, stride, dtype, ahead, running);
+  if (item_bytes == 1) prefetch(ahead, 64 * PAGE_TILES);  // This covers the scales.
 }
 
 INLINE int next_seen(const Task* task, const Reach* reach, int tile, int stop) {
@@ -152,18 +160,29 @@ INLINE int next_seen(const Task* task, const Reach* reach, int tile, int stop) {
   return tile;
 }
 
+// Aims at the next page that has a visible tile. Without one it aims at this page, which costs nothing.
+INLINE void look_ahead(const Task* task, const Reach* reach, int tile, int stop, Ahead* ahead) {
+  int following = next_seen(task, reach, tile_after(task, tile | (PAGE_TILES - 1)), stop);
+  int first = (following < stop ? following : tile) / PAGE_TILES * PAGE_TILES;
+  ahead->requested = 0;
+  for (int i = 0; i < PAGE_TILES; i++) ahead->tiles[i] = task_tile(task, first + i);
+}
+
 INLINE void attend_tiles(const Task* task, int first, int stop, int dtype, Running* running) {
   const Reach reach = task_reach(task, 0, task->rows);
-  for (int index = next_seen(task, &reach, first, stop), following; index < stop; index = following) {
-    following = next_seen(task, &reach, tile_after(task, index), stop);
-    const char *tile = task_tile(task, index), *next = following < stop ? task_tile(task, following) : tile;
+  Ahead ahead = {0};
+  for (int index = next_seen(task, &reach, first, stop), page = -1; index < stop;
+       index = next_seen(task, &reach, tile_after(task, index), stop)) {
+    if (page != index / PAGE_TILES) page = index / PAGE_TILES, look_ahead(task, &reach, index, stop, &ahead);
+    const char* tile = task_tile(task, index);
     int position = tile_position(task, index);
+    ahead.owed = 0;
     for (int group = 0; group * ROW_GROUP < task->rows; group++) {
       int seen = how_seen(task->scene, &running[group].reach, position, TILE_TOKENS);
-      const char* ahead = group ? tile : next;
+      if (group) ahead.owed = INT_MIN;  // Only the first group prefetches.
       // Each call is compiled for its constant, so unmasked tiles pay nothing for masking.
-      if (seen == PLAINLY_SEEN) attend_tile(task, tile, position, PLAINLY_SEEN, ahead, dtype, &running[group]);
-      else if (seen == PARTLY_SEEN) attend_tile(task, tile, position, PARTLY_SEEN, ahead, dtype, &running[group]);
+      if (seen == PLAINLY_SEEN) attend_tile(task, tile, position, PLAINLY_SEEN, &ahead, dtype, &running[group]);
+      else if (seen == PARTLY_SEEN) attend_tile(task, tile, position, PARTLY_SEEN, &ahead, dtype, &running[group]);
     }
   }
 }

@@ -1,5 +1,6 @@
 // The interface between the threaded driver and the attention loops of each instruction set.
 #pragma once
+#include <limits.h>
 #include <stddef.h>
 
 #include "../masking.h"

@@ -36,8 +36,7 @@ INLINE void weigh_tiles(const Task* task, int first, int stop, int rows, int dty
     WeightRun run = {(const float*)scores, ROW_GROUP, tile_position(task, index), TILE_TOKENS};
     int seen = how_seen(task->scene, &running->reach, run.position, TILE_TOKENS);
     if (seen != HIDDEN) {
-      const char *tile = task_tile(task, index), *next = tile;
-      shaped_scores(task, tile, run.position, seen, &next, dtype, running, scores);
+      shaped_scores(task, task_tile(task, index), run.position, seen, NULL, dtype, running, scores);
       UNROLL for (int i = 0; i < SCORE_VECTORS; i++) scores[i] = normalised(scores[i], lse, hidden);
       run.shown = TILE_TOKENS;
     }
