@@ -78,8 +78,8 @@ class Batch:
                 assert not out[start:stop].any()
                 continue
             tracked.history[layer] = tuple(map(np.concatenate, zip(tracked.history[layer], new, strict=True)))
-            expected = reference.attention(q, *tracked.history[layer], **options)[0]
-            assert_close(out[start:stop], self.own(expected), self.like.dtype)
+            expected = reference.attention(*map(self.own, (q, *tracked.history[layer])), **options)[0]
+            assert_close(out[start:stop], expected, self.like.dtype)
 
     def free(self):
         for slot in range(len(self.slots)):

@@ -1,5 +1,6 @@
 """The stores that tests/store runs against: `Engine` and `Client`, on every device and instruction set present."""
 
+import gc
 import os
 import runpy
 
@@ -41,6 +42,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each later collection would visit all that is imported, and pytest makes five as it ends.
 
 
 def way(name, ranks, *marks, **flags):

@@ -15,7 +15,7 @@ def rows_of(directory, table="out"):
     with (directory / f"{table}.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     assert all(float(row["microseconds"]) >= 0 and row["cpu"] and "numpy" in row["versions"] for row in rows)
-    assert all(float(row["microseconds"]) > 0 for row in rows if table != "phases")  # a GPU's combine shows as 0 there
+    assert all(float(row["microseconds"]) > 0 for row in rows if table not in ("phases", "token"))  # parts may be 0
     return rows
 
 
@@ -150,6 +150,21 @@ def test_serve(tables):
     assert methods(rows, case="one stream at 128") == ["Document", "treedecode"]
     assert "treedecode, with top-p" in methods(rows, case="32 streams at 16")
     assert len(methods(rows, case="first token at 512")) == 3
+
+
+def test_token(tables):
+    pytest.importorskip("openai")
+    found = methods(rows_of(tables, "token"), case="token-200")
+    assert found[:4] == ["treedecode", "from rank 0 to the client", "floor of the weights", "floor of the cache"]
+    assert {name.removeprefix("td_") for name in found} >= {"product", "attend", "between kernels"}
+
+
+def test_overlapping_kernels_share_their_time():
+    pytest.importorskip("openai")
+    from treedecode.bench.http.token import time_by_kernel
+
+    kernels = [("late", 80, 150), ("first", 0, 100), ("nested", 0, 10), ("first", 200, 1000), ("small", 1000, 1001)]
+    assert time_by_kernel(kernels) == {"first": 900, "late": 50, "other kernels": 1, "between kernels": 50}
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from support import OPTIONS, random_options, refused
 
 import treedecode
 from treedecode import reference
+from treedecode.comm import spinning
 from treedecode.comm.cliques import plan_rounds
 from treedecode.engine import resources
 from treedecode.sizes import parse_size
@@ -117,6 +118,17 @@ def test_eight_v100s_merge_in_two_rounds():
 )
 def test_threads_fit_the_cores(everyones, quota, expected):
     assert resources.share_of_cores(everyones[0], everyones, quota) == expected
+
+
+@pytest.mark.parametrize(
+    ("cores", "policy", "spins"),
+    [([[0], [1]], "", True), ([[0, 1]] * 2, "active", True), ([[0, 1]] * 3, "", False), ([[0], [1]], "PASSIVE", False)],
+)
+def test_ranks_spin_only_on_cores_of_their_own(monkeypatch, cores, policy, spins):
+    monkeypatch.setattr(spinning.spin_seconds(), "value", 1.0)
+    monkeypatch.setenv("OMP_WAIT_POLICY", policy)
+    spinning.stop_spinning_if_crowded(cores)
+    assert spinning.spin_seconds().value == spins
 
 
 def test_sizes():

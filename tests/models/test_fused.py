@@ -7,6 +7,7 @@ import long_context
 import pytest
 import torch
 from tiny import new_model, prompt
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import treedecode
 from treedecode.kernels.cpu.attend import supported_instruction_sets
@@ -103,6 +104,18 @@ def test_weights_that_are_changed_or_replaced_are_seen(engine):
             change()
             document.cache.reset()
             long_context.assert_answers_as_one_pass(model, document, ids)
+
+
+def test_weights_outlast_a_step_that_uses_them_and_no_longer(engine):
+    if engine.device != "cpu":
+        pytest.skip("a GPU's graph holds no tensors of the model")
+    model, ids = model_of("qwen3", engine), prompt(20)
+    with Document(model, engine) as document:
+        expected, answer = list(document.generate(ids, max_new_tokens=4)), document.generate(ids, max_new_tokens=4)
+        weights = StorageWeakRef(model.lm_head.weight.untyped_storage())
+        model.lm_head.weight.data = model.lm_head.weight.data.clone()
+        assert (list(answer), weights.expired()) == (expected, False)
+    assert weights.expired()
 
 
 def test_a_model_that_computes_something_else_keeps_its_own_modules(engine, caplog, monkeypatch):

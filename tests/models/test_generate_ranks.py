@@ -71,7 +71,7 @@ def test_a_signal_keeps_the_work_so_far(named, tmp_path, number):
         output = child.communicate(timeout=60)[0]
     assert (child.returncode, output.count("resumes")) == (-number if number == signal.SIGKILL else 75, 1), output
     eventually(lambda: all(map(has_ended, children)))
-    assert 0 < cached(command_line(*named, "--ranks=2", "--weights=replicated", cwd=tmp_path)) < len(TEXT)
+    assert 0 < cached(forked_command(*named, cwd=tmp_path)) < len(TEXT)
 
 
 def test_a_signal_while_loading_ends_the_ranks_quietly(named, tmp_path):
@@ -97,7 +97,7 @@ def test_a_failed_start_leaves_the_checkpoint_as_it_was(named, tmp_path):
     assert command_line(*named, "--ranks=2", cwd=tmp_path, succeeds=False).count("cannot read the weights") == 1
     assert stored() == before
     weights.write_bytes(whole)
-    assert cached(command_line(*named, "--ranks=2", cwd=tmp_path)) > len(TEXT)
+    assert cached(command_line(*named, "--ranks=2", "--weights=replicated", cwd=tmp_path)) > len(TEXT)
 
 
 @pytest.mark.parametrize(

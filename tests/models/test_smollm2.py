@@ -97,6 +97,6 @@ def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path):
 )
 def test_generate_refuses(small, tmp_path, flags, cause):
     usual = [flag for flag in small if not flag.startswith("--max-new-tokens")]  # A flag may be given only once.
-    output = command_line(*usual, "--prompt=Who?", *flags, cwd=tmp_path, succeeds=False)
+    output = forked_command(*usual, "--prompt=Who?", *flags, cwd=tmp_path, succeeds=False)
     assert cause in output
     assert "Traceback" not in output

@@ -30,7 +30,10 @@ class _Recording(FusedStep):
     def __init__(self, model: Any, tokens: int, kernels: RecordedKernels) -> None:
         super().__init__(model, tokens, kernels)
         self._calls: list[Callable[[], object]] = []
-        self._stream, self._tensors = self._calls, list[Any]()
+        # The calls hold addresses, so these tensors must last, even if the model is given other weights.
+        self._stream, self._tensors = self._calls, [weight.data for weight in model.parameters()]
+        # The calls do not refer to this object, since a cycle would keep the weights until a garbage collection.
+        self._attend: list[Attend] = []
         self._hidden = self._new(model.config.hidden_size)
         self._rotations = self._new(len(self._frequencies), dtype=torch.complex64)
         self._addends = self._new(model.config.hidden_size, dtype=torch.float32)
@@ -40,19 +43,21 @@ class _Recording(FusedStep):
         hidden, rotations = self._inputs(tokens, positions)
         self._hidden.copy_(hidden)
         self._rotations.copy_(rotations)
-        self._attend = attend
-        for call in self._calls:
-            call()
+        try:
+            self._attend.append(attend)
+            for call in self._calls:
+                call()
+        finally:
+            self._attend.clear()
         return self._cut.all_sum(self._logits) if self._cut else self._logits
 
     def _new(self, *shape: int, dtype: Any = None) -> Any:
-        """The recorded calls hold its address, so it must last."""
         self._tensors.append(super()._new(*shape, dtype=dtype))
         return self._tensors[-1]
 
     def _record_attention(self, layer: int, q: Any, k: Any, v: Any) -> Any:
-        attended = self._new(*q.shape[1:])
-        self._calls.append(lambda: attended.copy_(self._attend(layer, q, k, v)))
+        attended, attend = self._new(*q.shape[1:]), self._attend
+        self._calls.append(lambda: attended.copy_(attend[0](layer, q, k, v)))
         return attended
 
     def _add(self, hidden: Any, shape: ProductShape, operands: Operands) -> None:
@@ -60,7 +65,8 @@ class _Recording(FusedStep):
         if not self._cut:
             super()._add(hidden, shape, operands)
             return
-        residual = 0 if self._cut.share.part else hidden.data_ptr()
-        operands = operands._replace(y=self._addends.data_ptr(), y_dtype=FLOAT32, residual=residual)
+        cut, addends = self._cut, self._addends
+        residual = 0 if cut.share.part else hidden.data_ptr()
+        operands = operands._replace(y=addends.data_ptr(), y_dtype=FLOAT32, residual=residual)
         self._kernels.product(self._stream, shape, operands)
-        self._calls.append(lambda: hidden.copy_(self._cut.all_sum(self._addends)))
+        self._calls.append(lambda: hidden.copy_(cut.all_sum(addends)))

@@ -148,8 +148,9 @@ class Plan:
         profile, shape = self.profile, self.shape
         moved = WEIGHT_BYTES * self._share_of(shape.active_parameters) + 8 * shape.state_numbers  # It is rewritten.
         layers = len(shape.windows) + shape.layers_without_attention
-        captured = (self.shape.fused and profile.fused_layer_microseconds) or profile.layer_microseconds
-        overhead = captured if self.in_graph and not eager else profile.eager_layer_microseconds
+        usual = profile.layer_microseconds if self.in_graph else profile.eager_layer_microseconds
+        best = (shape.fused and profile.fused_layer_microseconds) or usual
+        overhead = profile.eager_layer_microseconds if eager else best
         per_layer = 1e-6 * overhead + SUMS_PER_LAYER * self._sum.seconds()
         return (
             moved / (1e9 * profile.read_gb_per_s) + sum(map(self.attention_seconds, shape.reads)) + per_layer * layers

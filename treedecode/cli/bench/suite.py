@@ -16,6 +16,7 @@ from .. import flags
 from ..output import err, out
 from .common import check_alone, check_installed, cores, probe
 
+MODEL_BENCHMARKS = {"model": "transformers", "documents": "transformers", "serve": "openai", "token": "openai"}
 MODEL_GPU_BYTES = 75 << 30  # It holds the weights and 256K tokens of stock transformers' cache.
 
 
@@ -64,6 +65,7 @@ def _arguments(device: str, directory: Path, quick: bool) -> dict[str, list[str]
         "model": ("", "--tiny --tokens=200 --method=engine --method=dynamic --method=client"),
         "documents": ("", "--tiny --tokens=200 --questions=3 --new-tokens=3"),
         "serve": ("", "--tiny"),
+        "token": ("", "--shape=tiny --tokens=200"),
     }
     on_disk = [f"--device={device}", f"--directory={directory}"]
     further = {"scaling": [], "storage": on_disk, "documents": on_disk}
@@ -74,13 +76,13 @@ def _arguments(device: str, directory: Path, quick: bool) -> dict[str, list[str]
 
 
 def _skip_reason(command: str, device: str, quick: bool) -> str | None:
-    needed = {"fusion": "torch", "model": "transformers", "documents": "transformers", "serve": "openai"}
+    needed = {"fusion": "torch"} | MODEL_BENCHMARKS
     package = "torch" if command == "ladder" and device != "cpu" else needed.get(command)
     if package and not importlib.util.find_spec(package):
         return f"{package} is not installed"
     if command == "planning" and device == "cpu":
         return "it needs a GPU"
-    if command in ("model", "documents", "serve") and not quick:
+    if command in MODEL_BENCHMARKS and not quick:
         gpu_bytes = 0 if device == "cpu" else importlib.import_module("cupy").cuda.runtime.memGetInfo()[1]
         return None if gpu_bytes >= MODEL_GPU_BYTES else "it needs a GPU of 80 GB"
     return why_no_profiler(device) if command == "traffic" else None
