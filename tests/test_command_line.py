@@ -20,6 +20,13 @@ def test_demo(device):
         assert part in output
 
 
+@pytest.mark.parametrize("per_node", [1, 2])
+def test_demo_with_waits_that_spin(per_node):
+    """launch/test.sh makes the ranks of every other test sleep at once."""
+    flags = "--tokens=300", "--ranks=2", f"--ranks-per-node={per_node}", "--device=cpu"
+    assert "error against float64" in command_line("demo", *flags, OMP_WAIT_POLICY="")
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("ranks", [1, 3, 4])
 @pytest.mark.parametrize("path", FIRST_AND_SLOW_CAPTURES, ids=lambda path: path.stem[-7:])

@@ -118,6 +118,25 @@ def test_weights_outlast_a_step_that_uses_them_and_no_longer(engine):
     assert weights.expired()
 
 
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *arguments, **keywords):
+        return self.inner(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("name", ["lm_head", "model.rotary_emb", "model.layers.0"])
+def test_a_replaced_module_is_used(engine, name):
+    model = model_of("qwen3", engine)
+    longer_head = torch.nn.Linear(64, 200, device=engine.device)
+    model.set_submodule(name, longer_head if name == "lm_head" else Wrapped(model.get_submodule(name)))
+    longer_head.bias.data[96:] = -100  # The model has no embeddings for those tokens.
+    with Document(model, engine) as document:
+        long_context.assert_answers_as_one_pass(model, document, prompt(20, device=engine.device))
+
+
 def test_a_model_that_computes_something_else_keeps_its_own_modules(engine, caplog, monkeypatch):
     from transformers.models.llama import modeling_llama
 

@@ -42,7 +42,8 @@ class FusedStep:
 
     def _own_logits(self, hidden: Any, rotations: Any, attend: Attend) -> Any:
         """With cut weights, the logits of the other ranks are zeros."""
-        model, vocabulary = self._model, self._model.config.vocab_size
+        model = self._model
+        vocabulary = model.config.vocab_size if self._cut else len(model.lm_head.weight)  # A user may have replaced it.
         for index, layer in enumerate(model.model.layers):
             attended = attend(index, *self._project(hidden, layer, rotations)).flatten(1)
             first = self._cut.share.of_own_heads(attended.shape[1]).start if self._cut else 0

@@ -15,13 +15,13 @@ def why_not_fused(model: Any) -> str | None:
         return f"there is none for {config.model_type}"
     if config.hidden_act != "silu" or model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"there is none for {config.hidden_act} in {model.dtype}"
+    for name, module in model.named_modules():
+        if not _is_stock(module, patched=module is model):
+            return f"{name or 'the model'} is a custom module, or has hooks"
     if model.model.layers[0].self_attn.head_dim % 8 or getattr(config, "num_experts_per_tok", 0) > 32:
         return "its head size or number of experts does not suit the kernels"
     if model.model.rotary_emb.rope_type == "longrope":
         return "its RoPE changes with the text's length"
-    for name, module in model.named_modules():
-        if not _is_stock(module, patched=module is model):
-            return f"{name or 'the model'} is a custom module, or has hooks"
     for name, weight in model.named_parameters():
         is_plain = type(weight) is torch.nn.Parameter and weight.is_contiguous()
         if not is_plain or (weight.dtype, weight.device) != (model.dtype, model.device):

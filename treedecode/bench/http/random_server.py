@@ -8,6 +8,7 @@ import typer
 
 from ... import Engine
 from ...engine.engine import rank_of
+from ...models.cuts import plan_cuts
 from ...service import job
 from ...serving.server import ModelServer
 from ...settings import ServiceSettings
@@ -23,10 +24,14 @@ class RandomModelServer(ModelServer):
         super().__init__(dataclasses.replace(settings, model=self._folder.name, served_model_name=self._shape))
 
     def _load_model(self, engine: Engine) -> Any:
-        if rank_of(engine).topology.size > 1:
-            return shapes.cut_over(engine, self._shape, str(self._settings.weights))
-        Room(engine).take(sum(weight.nbytes for weight in shapes.whole_model(self._shape, "meta").parameters()))
-        return shapes.whole_model(self._shape, engine.device)
+        room, empty = Room(engine), shapes.whole_model(self._shape, "meta")
+        if rank_of(engine).topology.size == 1:
+            room.take(sum(weight.nbytes for weight in empty.parameters()))
+            return shapes.whole_model(self._shape, engine.device)
+        plan = plan_cuts(empty)
+        layout, shares = room.choose_cut(str(self._settings.weights), plan, empty.dtype)
+        room.take_share(plan, shares, empty.dtype)
+        return shapes.cut_over(engine, self._shape, layout)
 
 
 def serve(server: type[RandomModelServer]) -> None:

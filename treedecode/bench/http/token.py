@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from ...service import launcher
 from ..harness import OURS, Row
 from ..serving import shapes
@@ -19,14 +21,15 @@ LEAST_SHARE = 0.005  # A kernel with less of the time gets no row of its own.
 NAME_CHARACTERS = 60
 
 
-def measure(shape: str, lengths: list[int], ranks: int, cache_dtype: str, device: str) -> Iterator[Row]:
-    """The ranks share this machine's GPU or its cores, so the floors are those of one rank."""
-    speed, sizes = read_speed(device), ModelBenchmark(shape, lengths, False, cache_dtype, device)
+def measure(shape: str, lengths: list[int], ranks: int, cache_dtype: str, device: str, first: str) -> Iterator[Row]:
+    """`device` is the ranks' flag, and `first` the device that it gives rank 0. CPU ranks share all cores."""
+    devices = 1 if device == first or first == "cpu" else min(ranks, torch.cuda.device_count())
+    speed, sizes = devices * read_speed(first), ModelBenchmark(shape, lengths, False, cache_dtype, first)
     weights_time, folders = shapes.bytes_read(shapes.whole_model(shape, "meta")) / speed, list[Path]()
 
     def command(port: int, folder: Path) -> list[str]:
         folders.append(folder)
-        flags = f"--model={shape}", "--weights=all", f"--cache-dtype={cache_dtype}", f"--device={device.split(':')[0]}"
+        flags = f"--model={shape}", "--weights=all", f"--cache-dtype={cache_dtype}", f"--device={device}"
         return launcher.mpirun(ranks, "-m", f"{__package__}.profiled_server", *our_flags(port, folder), *flags)
 
     with running(command) as client:

@@ -8,10 +8,10 @@ import transformers
 
 from ... import Engine
 from ...comm.shares import shares_of
+from ...engine.engine import rank_of
 from ...models.cut_model import cut_model, fill_randomly
 from ...models.cuts import plan_cuts
 from ...models.joining import cut_over_ranks
-from ...transformers.placing import Room
 
 SIZES = (
     "num_hidden_layers",
@@ -68,12 +68,10 @@ def lone_share(shape: str, device: str, parts: int) -> Any:
     return model
 
 
-def cut_over(engine: Engine, shape: str, weights: str) -> Any:
-    model, room = _new_model(shape, "meta"), Room(engine)
+def cut_over(engine: Engine, shape: str, layout: str) -> Any:
+    model = _new_model(shape, "meta")
     plan = plan_cuts(model)
-    layout, shares = room.choose_cut(weights, plan, model.dtype)
-    room.take_share(plan, shares, model.dtype)
-    cut_over_ranks(model, plan, engine, layout, shares)
+    cut_over_ranks(model, plan, engine, layout, shares_of(layout, rank_of(engine).topology.node_of, plan.kv_heads))
     fill_randomly(model, engine.device)
     return model
 

@@ -43,9 +43,10 @@ def token(
     check_installed("openai", "server")
     from ...bench.http.token import measure
 
-    device, hardware = probe(device)
+    first, hardware = probe(device)
     setting = f"{hardware}; {shape} on {ranks} rank(s); {cache_dtype} cache"
-    report(collect(measure(shape, sorted(set(tokens)), ranks, cache_dtype, device), setting, output), setting, output)
+    rows = measure(shape, sorted(set(tokens)), ranks, cache_dtype, device, first)
+    report(collect(rows, setting, output), setting, output)
 
 
 def questions(

@@ -23,10 +23,10 @@ class RecordedKernels:
     def head_norm(
         self, calls: list[Callable[[], object]], dtype: int, head_dim: int, grid: tuple[int, int], *fields: float
     ) -> None:
-        calls.append(functools.partial(library().td_head_norm, dtype, head_dim, *grid, *fields))
+        calls.append(lambda: library().td_head_norm(dtype, head_dim, *grid, *fields))
 
     def route(self, calls: list[Callable[[], object]], tokens: int, experts: int, top_k: int, *fields: int) -> None:
-        calls.append(functools.partial(library().td_route, tokens, experts, top_k, *fields))
+        calls.append(lambda: library().td_route(tokens, experts, top_k, *fields))
 
 
 def _product(*arguments: object) -> None:
