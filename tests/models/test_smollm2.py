@@ -7,9 +7,9 @@ import sys
 
 import pytest
 import torch
-from forking import forked_command
+from forking import forked, forked_command
 from models import smollm2
-from support import ROOT, command_line, run, service, started
+from support import CHILD_SECONDS, ROOT, command_line, run, service, started
 from tiny import new_model
 
 import treedecode
@@ -97,6 +97,9 @@ def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path):
 )
 def test_generate_refuses(small, tmp_path, flags, cause):
     usual = [flag for flag in small if not flag.startswith("--max-new-tokens")]  # A flag may be given only once.
-    output = forked_command(*usual, "--prompt=Who?", *flags, cwd=tmp_path, succeeds=False)
+    with forked(*usual, "--prompt=Who?", *flags, cwd=tmp_path) as (process, printed):
+        process.join(CHILD_SECONDS)
+        output = printed()
+        assert process.exitcode == (2 if cause == "more than once" else 1), output
     assert cause in output
     assert "Traceback" not in output
