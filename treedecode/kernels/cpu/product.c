@@ -28,7 +28,9 @@ typedef struct {
   int kind, dtype, columns, batch, norm, head_dim, top_k;
 } ProductShape;
 
-static unsigned short to_bfloat16(float x) { return x != x ? 0x7fc0 : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16; }
+static unsigned short to_bfloat16(float x) {
+  return x != x ? 0x7fc0 : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
+}
 
 static unsigned short to_float16(float x) {
   unsigned sign = bits_of(x) >> 16 & 0x8000, magnitude = magnitude_bits(x);
