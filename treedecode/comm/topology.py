@@ -1,5 +1,6 @@
 """Finds which ranks share a node, and provides collectives that time out."""
 
+import functools
 import math
 import os
 import time
@@ -64,7 +65,7 @@ class Topology:
         self.host = self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
         assert isinstance(self.host, MPI.Intracomm)
         if not whole:
-            stop_spinning_if_crowded(self.gather(sorted(os.sched_getaffinity(0)), self.host))
+            stop_spinning_if_crowded(self.host_cores)
         node = whole.node_of[whole.rank] if whole else self.host.rank // (ranks_per_node or self.host.size)
         self.engine_rank: int = whole.engine_rank if whole else self.rank
         self.node = self.host.Split(node, self.rank)
@@ -75,6 +76,11 @@ class Topology:
         self.leader_ranks = sorted(set(leader_of))
         self.node_of: list[int] = [self.leader_ranks.index(leader) for leader in leader_of]
         self.nodes = len(self.leader_ranks)
+
+    @functools.cached_property
+    def host_cores(self) -> list[list[int]]:
+        """The CPU affinity of each rank of `host`. The first use is collective."""
+        return self.gather(sorted(os.sched_getaffinity(0)), self.host)
 
     def split(self, color: int) -> "Topology":
         """Returns the topology of the ranks that pass the same color."""

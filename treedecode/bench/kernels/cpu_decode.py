@@ -28,7 +28,7 @@ def measure(name: str, case: Case, kernel: str, with_peers: bool) -> list[Row]:
         stored = (k, v) if case.dtype == case.input_dtype else seqs[0].read()
         calls = [_forks_attending(seq, q) if name in FORK_CASES else functools.partial(seq.attend, q) for seq in seqs]
         out, time = calls[0](), max(topology.gather(_time(lambda call: call(), calls)))
-        cores = len(set().union(*topology.gather(sorted(os.sched_getaffinity(0)), topology.host)))
+        cores = len(set().union(*topology.host_cores))
         rows = []
         if topology.rank == 0:
             expected = reference.attention(q[-1:], *stored)[0]

@@ -156,8 +156,8 @@ def _instruction_set(wanted: str) -> str:
 
 
 def _threads(topology: Topology, wanted: int | None) -> int:
-    cores = sorted(os.sched_getaffinity(0))
-    everyones = topology.gather(cores, topology.host)
+    everyones = topology.host_cores
+    cores = everyones[topology.host.rank]
     share = resources.share_of_cores(cores, everyones, resources.cpu_quota())
     used, machine = len(set().union(*everyones)), os.cpu_count() or 1
     if topology.host.rank == 0 and used < machine:
