@@ -170,7 +170,9 @@ class Driver(Attends, Protocol):
         `top`, it returns only the largest weights and their positions, as `weights.largest` does."""
 
     def weights_writer(self, work: Work, options: Options) -> Callable[[Tensor, Tensor], None] | None:
-        """Returns a function `write(lse, out)` that computes all weights at once, or None if the driver has none."""
+        """Returns a function `write(lse, out)` that computes all weights at once, or None if the driver has none.
+
+        A driver that has one serves one caller at a time, so the keys stay as they are without an upload."""
 
     @Remote(writes=True)
     def begin(self, sequences: list[int], layer: int, tokens: list[int], at: list[int | None]) -> None:

@@ -18,16 +18,15 @@ MOST_ROWS = 2048  # Few rows per slice leave room for many keys.
 
 def weights(driver: Driver, shape: LayerShape, work: Work, options: Options, top: int | None) -> Any:
     (tokens, q_heads, _), like = work.q.shape, work.q.like
-    with upload(driver, [work.sequence], work.layer, [0], [None]):
-        length = driver.length(work.sequence, work.layer)
-        write = driver.weights_writer(Work(work.sequence, work.layer, work.q, later=0), options)
-        if write and top is None and tokens and length:
-            out = _allocate(zeros_beside, work.q, (tokens, q_heads, length))
-            _, lse = attend(driver, shape, work, options._replace(return_lse=True))
-            write(as_tensor("lse", lse), as_tensor("weights", out))
-            results = [cast_like(like, out) if work.q.on_gpu else from_host(like, out), lse]
-        else:
-            results = _weights_in_slices(driver, shape, work, options, length, top)
+    write = top is None and tokens and driver.weights_writer(Work(work.sequence, work.layer, work.q, later=0), options)
+    if write and (length := driver.length(work.sequence, work.layer)):
+        out = _allocate(zeros_beside, work.q, (tokens, q_heads, length))
+        _, lse = attend(driver, shape, work, options._replace(return_lse=True))
+        write(as_tensor("lse", lse), as_tensor("weights", out))
+        results = [cast_like(like, out) if work.q.on_gpu else from_host(like, out), lse]
+    else:
+        with upload(driver, [work.sequence], work.layer, [0], [None]):
+            results = _weights_in_slices(driver, shape, work, options, driver.length(work.sequence, work.layer), top)
     *found, lse = results
     return (*found, lse) if options.return_lse else tuple(found) if top else found[0]
 

@@ -29,16 +29,11 @@ class FusedStep:
         self._model, self._tokens, self._kernels, self._dtype = model, tokens, kernels, dtype_code(model)
         self._cut: Any = getattr(model, "cut", None)
         rotary = model.model.rotary_emb
-        self._frequencies = rotary.inv_freq.float()
-        self._scaling = torch.full_like(self._frequencies, rotary.attention_scaling)
+        self._frequencies, self._scaling = rotary.inv_freq.float(), rotary.attention_scaling
 
     def _new(self, *shape: int, dtype: Any = None) -> Any:
         """Returns an empty tensor [tokens, *shape]."""
         return torch.empty(self._tokens, *shape, dtype=dtype or self._model.dtype, device=self._model.device)
-
-    def _inputs(self, tokens: Any, positions: Any) -> tuple[Any, Any]:
-        """Returns the hidden states, and RoPE's rotations."""
-        return self._model.model.embed_tokens(tokens)[:, 0], torch.polar(self._scaling, positions * self._frequencies)
 
     def _own_logits(self, hidden: Any, rotations: Any, attend: Attend) -> Any:
         """With cut weights, the logits of the other ranks are zeros."""

@@ -40,9 +40,9 @@ class _Recording(FusedStep):
         self._logits = self._own_logits(self._hidden, self._rotations, self._record_attention)
 
     def replay(self, tokens: Any, positions: Any, attend: Attend) -> Any:
-        hidden, rotations = self._inputs(tokens, positions)
-        self._hidden.copy_(hidden)
-        self._rotations.copy_(rotations)
+        self._hidden.copy_(self._model.model.embed_tokens(tokens)[:, 0])
+        angles = positions * self._frequencies
+        torch.polar(torch.full_like(angles, self._scaling), angles, out=self._rotations)
         try:
             self._attend.append(attend)
             for call in self._calls:

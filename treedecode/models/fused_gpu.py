@@ -18,10 +18,23 @@ class GpuStep(FusedStep):
         self._states = self._new(abi.sum_width(model.config.hidden_size), dtype=torch.float32)
 
     def __call__(self, tokens: Any, positions: Any, attend: Attend) -> Any:
-        """`tokens` and `positions` are [tokens, 1]. Returns the logits [tokens, vocabulary]."""
+        """`tokens` and `positions` are int64 [tokens, 1]. Returns the logits [tokens, vocabulary]."""
         self._stream = torch.cuda.current_stream().cuda_stream
         logits = self._own_logits(*self._inputs(tokens, positions), attend)
         return self._cut.all_sum(logits) if self._cut else logits
+
+    def _inputs(self, tokens: Any, positions: Any) -> tuple[Any, Any]:
+        """Returns the hidden states, and RoPE's rotations."""
+        embedding, half_head = self._model.model.embed_tokens, len(self._frequencies)
+        hidden, rotations = self._new(embedding.embedding_dim), self._new(half_head, dtype=torch.complex64)
+        own = range(len(embedding.weight))
+        if is_cut := self._cut and "model.embed_tokens" in self._cut.plan.roles:
+            own = self._cut.share.of_width(embedding.num_embeddings)
+        arrays = tokens.contiguous(), positions.contiguous(), embedding.weight, self._frequencies, hidden, rotations
+        sizes = own.start, own.stop, embedding.num_embeddings, hidden[0].nbytes // 16
+        fields = *(array.data_ptr() for array in arrays), *sizes, self._scaling
+        self._kernels.embed(self._stream, self._dtype, 2 * half_head, self._tokens, *fields)
+        return self._cut.all_sum(hidden) if is_cut else hidden, rotations
 
     def _add(self, hidden: Any, shape: ProductShape, operands: Operands) -> None:
         """With cut weights the product goes straight into the sum, in float32, and that writes `hidden`."""

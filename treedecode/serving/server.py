@@ -92,7 +92,7 @@ class ModelServer:
 
     def lead(self, endpoint: Endpoint, broadcast: Callable[[Frame], None]) -> Endpoint:
         front, told = self._front, self._setup(endpoint)
-        sampler = Sampler(Grammars(self._tokenizer, told.vocabulary, told.end_tokens))
+        sampler = Sampler(Grammars(self._tokenizer, told.vocabulary, told.end_tokens), self._engine.device)
         to_others = broadcast if self._core.topology.size > 1 else None
         self._steps = LeadingSteps(self._scheduler, self._saved, self._documents, sampler, to_others, self._report)
         self._orders = front.set_up(told)

@@ -7,8 +7,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from .. import checks
-
-NOT_FINITE = -1
+from .greedy import NOT_FINITE, greedy
 
 
 class Sampler:
@@ -25,17 +24,17 @@ class Sampler:
     def choose(self, logits: Any) -> int:
         return self.choose_on_device(logits).item()
 
-    def choose_on_device(self, logits: Any) -> Any:
+    def choose_on_device(self, logits: Any, engine_device: str = "cpu") -> Any:
         """`logits` has the shape [1, vocabulary]. The result is NOT_FINITE if the largest logit is infinite or NaN."""
-        largest, token = logits[0].max(dim=0)
-        if self._temperature:
-            scores = (logits.double() - largest) / self._temperature
-            for narrow in self._filters:
-                scores = narrow(None, scores)
-            shares = scores[0].softmax(0).cumsum(0)
-            draw = torch.rand((), dtype=torch.float64, generator=self._generator).item()
-            token = torch.searchsorted(shares, shares[-1] * draw, right=True)
-        return torch.where(largest.isfinite(), token, NOT_FINITE)
+        largest, tokens = greedy(logits, engine_device)
+        if not self._temperature:
+            return tokens[0]
+        scores = (logits.double() - largest) / self._temperature
+        for narrow in self._filters:
+            scores = narrow(None, scores)
+        shares = scores[0].softmax(0).cumsum(0)
+        draw = torch.rand((), dtype=torch.float64, generator=self._generator).item()
+        return torch.searchsorted(shares, shares[-1] * draw, right=True).where(tokens[0] >= 0, NOT_FINITE)
 
     def share_draws(self, broadcast: Callable[[int], int]) -> None:
         """Makes all ranks draw the same numbers, which follow from rank 0's global generator if there is no seed."""

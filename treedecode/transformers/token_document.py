@@ -12,18 +12,20 @@ import torch
 from .. import checks
 from ..api.geometry import MAX_TOKENS
 from ..api.store import Store
+from ..engine.engine import Engine
 from ..errors import CacheFull, Error, InvalidRequest, SnapshotError
 from ..questions.question import MAX_NEW_TOKENS
 from ..sizes import format_size
 from . import forward
 from .cache import ShardedCache
 from .decode_step import EagerStep, RunningAhead, make_step
+from .greedy import NOT_FINITE
 from .named_document import NamedDocument
 from .padding import common_prefix
 from .patch import attach
 from .position_limit import check_position_limit
 from .room import CacheRoom
-from .sampling import NOT_FINITE, Sampler
+from .sampling import Sampler
 
 Progress = Callable[[int, int], None]
 
@@ -233,8 +235,9 @@ class TokenDocument:
 
     def _decode(self, logits: Any, count: int, sampler: Sampler, ends: set[int], prompt_number: int) -> Iterator[int]:
         cache = self.cache
+        engine_device = cache.store.device if isinstance(cache.store, Engine) else "cpu"
         for remaining in reversed(range(count)):
-            self.logits, chosen, step = logits, sampler.choose_on_device(logits), self._step
+            self.logits, chosen, step = logits, sampler.choose_on_device(logits, engine_device), self._step
             if remaining and isinstance(step, RunningAhead):
                 own, logits = step.run_ahead(chosen)
             else:

@@ -113,7 +113,9 @@ class Attention(Rank):
             return (found,)
         return largest(found, np.broadcast_to(np.arange(start, stop, dtype=np.int32), found.shape), top)
 
+    @operation
     def weights_writer(self, work: Work, options: Options) -> Callable[[Tensor, Tensor], None] | None:
+        self.enter("weights", work.q)
         layout = self.catalog.get(work.sequence).geometry.shapes[work.layer].layout
         if self.topology.size == 1 and not layout.striped and self.backend.writes_weights(work, layout, options):
             return functools.partial(self._write_weights, work, options)

@@ -40,11 +40,15 @@ DEVICE void load_queries(const Parameters& parameters, const Segment& segment) {
     queries.rows[row] = row_for(scene_of(parameters, segment.sequence, 0), token, head);  // This needs no length.
     queries.target[row] = work.first_row + token * step.q_heads + head;
     if (LEAVES_SPLITS) queries.target[row] += blockIdx.x * work.query_tokens * step.q_heads;
-    bool has_sinks = step.sinks.data && !(LEAVES_SPLITS && blockIdx.x);
-    if (SINKS) queries.sink[row] = has_sinks ? vector_number(&step.sinks, head) : minus_infinity();
   }
   UNROLL for (int i = 0; i < EACH; i++)
     if (warp_index() + i * WARPS < PADDED_ROWS) queries.set(warp_index() + i * WARPS, rows[i], step.scale);
+}
+
+DEVICE void load_sinks(const Step& step) {
+  if (!SINKS || threadIdx.x >= PADDED_ROWS) return;
+  bool has_sinks = step.sinks.data && !(LEAVES_SPLITS && blockIdx.x);
+  queries.sink[threadIdx.x] = has_sinks ? vector_number(&step.sinks, queries.rows[threadIdx.x].head) : minus_infinity();
 }
 
 // A block stores the new tokens of the tiles that it is about to read.
@@ -147,6 +151,7 @@ DEVICE void attend_tiles(const Parameters& parameters, int turn, TileFeed& feed)
   // After a long kernel, an early start costs the next one more in uneven placement than it saves.
   if (!is_long) let_next_kernel_start();
   const char* following = first_tile_in_turn(parameters, turn + 1);  // It is prefetched during the merge.
+  load_sinks(parameters.step);  // The first tile's latency hides theirs.
 
   WarpAttention attention(queries);
   while (tile < stop) {

@@ -6,7 +6,7 @@ struct Parameters {
   Output output;  // It is used when `merged` is null.
   const float* states;
   float* merged;
-  int rows, width, next_starts_early, unused;
+  int rows, width, next_starts_early;
   Peers peers;
 };
 

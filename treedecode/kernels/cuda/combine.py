@@ -10,11 +10,11 @@ from .compiler import SOURCES
 from .launch import Kernel, current_gpu
 from .variants import Gpu
 
-HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ4i"), struct.Struct(abi.PEERS)
+HEAD, PEERS = struct.Struct(abi.OUTPUT + "QQ3i0q"), struct.Struct(abi.PEERS)
 OUTPUT, FOLD = struct.Struct(abi.OUTPUT), struct.Struct(abi.FOLD)
 SPLITS = struct.Struct(abi.OUTPUT + "QQ5i0q")
 ADDENDS = struct.Struct(abi.ADDENDS + "QifI0q")
-HOST_MERGE = struct.Struct(abi.OUTPUT + "Q4iQQQq")
+HOST_MERGE = struct.Struct(abi.OUTPUT + "Q3iQQQq")
 THREADS, SPLITS_PER_TEAM = 256, 9
 ITEM_BYTES = {code: abi.NUMPY_DTYPES[name].itemsize for name, code in abi.DTYPE_CODES.items() if "float" in name}
 
@@ -31,7 +31,7 @@ class MoveStates:
 
     def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], to: int = 0) -> None:
         """Writes state rows to the address `to` or, if that is 0, finished rows to `output`."""
-        HEAD.pack_into(self._kernel.parameters, 0, *output, states, to, rows, width, 0, 0)
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, to, rows, width, 0)
         self._kernel.launch(stream, (divide_up(rows * width // 4, THREADS), 1, 1), THREADS)
 
 
@@ -85,7 +85,7 @@ class MergeOnHost:
         self._fixed = mailslot, failure_address, outcome_address, int((1.1 * timeout + 1) * 1e9)
 
     def __call__(self, stream: int, job: int, states: int, rows: int, width: int, output: tuple[int, ...]) -> None:
-        HOST_MERGE.pack_into(self._kernel.parameters, 0, *output, states, rows, width, job, 0, *self._fixed)
+        HOST_MERGE.pack_into(self._kernel.parameters, 0, *output, states, rows, width, job, *self._fixed)
         self._kernel.launch(stream, (1, 1, 1), 1024)
 
 
@@ -113,6 +113,6 @@ class MergePeers:
 
     def __call__(self, stream: int, states: int, rows: int, width: int, output: tuple[int, ...], merged: int) -> None:
         """Writes merged state rows to the address `merged` or, if that is 0, finished rows to `output`."""
-        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, self._is_alone, 0)
+        HEAD.pack_into(self._kernel.parameters, 0, *output, states, merged, rows, width, self._is_alone)
         blocks = min(divide_up(rows * width // 4, THREADS), self._most_blocks)
         self._kernel.launch(stream, (blocks, 1, 1), THREADS, start_early=True)

@@ -9,7 +9,7 @@ struct Mailslot {
 struct Parameters {
   Output output;
   const float* states;  // In host memory.
-  int rows, width, job, unused;
+  int rows, width, job;
   volatile Mailslot* mailslot;
   const volatile unsigned* failure;  // These two are as in `Peers`.
   volatile unsigned* outcome;

@@ -1,5 +1,6 @@
 """Chooses the compile-time shapes of the kernels for many query rows, and their tasks. All was measured on H100s."""
 
+import functools
 from typing import NamedTuple
 
 from ..abi import PAGE_TOKENS, WIDE_DIM
@@ -92,6 +93,7 @@ def choose_weight_splits(gpu: Gpu, units: int, pages: int) -> int:
     return max(min(divide_up(8 * gpu.multiprocessors, units), pages // 4), 1)
 
 
+@functools.lru_cache(1024)
 def choose_splits(gpu: Gpu, layout: Layout, units: int, pages: int, most: int) -> int:
     """Returns the number of key splits of each tile of rows, such that the last wave of tasks leaves few SMs idle."""
     cost = task_cost_pages(layout)

@@ -1,4 +1,4 @@
-"""Launches the kernels of a model's fused step: product.cu, head_norm.cu, gate.cu, route.cu and delta_rule.cu."""
+"""Launches the kernels of a model's step other than attention. Each method has a source file of its name."""
 
 import functools
 import struct
@@ -10,7 +10,7 @@ from .compiler import SOURCES
 from .launch import Kernel, current_gpu
 
 HEAD_NORM, GATE, ROUTE = map(struct.Struct, ("4Q2if0q", "QQi0q", "QQi0q"))
-DELTA_RULE = struct.Struct(5 * ARRAY + "QQ2i")
+EMBED, GREEDY, DELTA_RULE = map(struct.Struct, ("6Q4if0q", "3Q2i", 5 * ARRAY + "QQ2i"))
 VECTORS_HELD = 8  # A thread loads so many 16-byte vectors of weights. Fewer or more were slower on an H100.
 
 
@@ -28,7 +28,7 @@ def product_defines(shape: ProductShape) -> dict[str, int]:
 
 
 class ModelKernels:
-    """All but `gate` and `delta_rule` may start before the previous kernel has ended."""
+    """The `fields` that a method takes are those of its kernel's `Parameters`."""
 
     def __init__(self) -> None:
         self._gpu, self._kernel = current_gpu(), functools.cache(self._new_kernel)
@@ -44,6 +44,16 @@ class ModelKernels:
         if blocks := divide_up(sum(given.rows), defines["ROWS"]):
             kernel.launch(stream, (blocks, routes, 1), defines["THREADS"], start_early=True)
 
+    def embed(self, stream: int, dtype: int, head_dim: int, tokens: int, *fields: float) -> None:
+        kernel = self._kernel("embed", EMBED.size, DTYPE=dtype, HEAD_DIM=head_dim)
+        EMBED.pack_into(kernel.parameters, 0, *fields)
+        kernel.launch(stream, (tokens, 1, 1), 512)
+
+    def greedy(self, stream: int, dtype: int, rows: int, *fields: int) -> None:
+        kernel = self._kernel("greedy", GREEDY.size, DTYPE=dtype, HEAD_DIM=2)
+        GREEDY.pack_into(kernel.parameters, 0, *fields)
+        kernel.launch(stream, (rows, 1, 1), 1024)
+
     def head_norm(self, stream: int, dtype: int, head_dim: int, grid: tuple[int, int], *fields: float) -> None:
         """`grid` counts the query and key heads, and the tokens."""
         kernel = self._kernel("head_norm", HEAD_NORM.size, DTYPE=dtype, HEAD_DIM=head_dim)
@@ -57,7 +67,6 @@ class ModelKernels:
             kernel.launch(stream, (divide_up(vectors, 128), tokens, 1), 128)
 
     def delta_rule(self, stream: int, dtype: int, state_shape: tuple[int, ...], *fields: int) -> None:
-        """`fields` are the `Parameters` of delta_rule.cu."""
         sequences, heads, key_dim, value_dim = state_shape
         kernel = self._kernel("delta_rule", DELTA_RULE.size, DTYPE=dtype, HEAD_DIM=key_dim)
         DELTA_RULE.pack_into(kernel.parameters, 0, *fields)

@@ -58,7 +58,8 @@ class Batch:
         self, questions: list[Question], prompter: Prompter, limit: int | None, on_step: Callable[[], None]
     ) -> Iterator[tuple[Question, list[Answer]]]:
         """The cache holds the tokens of `prompter`. Yields each question with its samples as it ends."""
-        ranks, memory, sampler = self._cache.ranks, Memory(self._runner.cache, self._runner.chunk_tokens), Sampler()
+        ranks, memory = self._cache.ranks, Memory(self._runner.cache, self._runner.chunk_tokens)
+        sampler = Sampler(engine_device=self._runner.engine.device)
         scheduler, waiting = Scheduler(self._runner, memory, self._slots), collections.deque(enumerate(questions))
         asked, seed = dict[int, Asked](), ranks.broadcast(secrets.randbits(63))
         try:

@@ -21,7 +21,7 @@ from ..cache import ShardedCache
 from ..decode_step import can_run_ahead
 from ..fused_check import fused_model
 from ..identity import identify
-from .copies import upload
+from .copies import upload_into
 from .generation import Generation
 from .messages import Logprobs
 from .packing import can_pack, prefill_packed
@@ -42,7 +42,7 @@ class Runner:
 
     def __init__(self, cache: ShardedCache, engine: Engine, chunk_tokens: int | None) -> None:
         """`cache` is empty, and stays so."""
-        self._engine, self.chunk_tokens = engine, chunk_tokens or CHUNK_TOKENS
+        self.engine, self.chunk_tokens = engine, chunk_tokens or CHUNK_TOKENS
         self.model = model = cache.model
         self.cache, self.resuming = cache, cache.resuming
         cache.model_identity = cache.model_identity or identify(model)
@@ -58,10 +58,10 @@ class Runner:
 
     def prepare_steps(self, most_slots: int) -> None:
         """Makes the steps that are faster than the model's own code, where the device and the model allow it."""
-        device, most_slots = common_device(self.cache, self._engine), most_slots if self._can_batch else 1
+        device, most_slots = common_device(self.cache, self.engine), most_slots if self._can_batch else 1
         if device == "cuda":
             self._capture(most_slots)
-        elif device == "cpu" and (fused := fused_model(self.model, self._engine, 1)):
+        elif device == "cpu" and (fused := fused_model(self.model, self.engine, 1)):
             for slots in range(1, min(most_slots, MOST_CPU_TOKENS) + 1):
                 self._step_of(slots).fused = fused
             self._log(logging.INFO, "decoding with the fused step")
@@ -80,7 +80,7 @@ class Runner:
                 self._log(logging.WARNING, f"batches of {slots} and more are decoded without a CUDA graph: {reason}")
                 return
             self._graph_sizes.append(slots)
-        self.runs_ahead = self._can_batch and can_run_ahead(self.cache, self._engine)
+        self.runs_ahead = self._can_batch and can_run_ahead(self.cache, self.engine)
         self._log(logging.INFO, f"decoding in CUDA graphs{', with the fused step' * bool(self._steps[1].fused)}")
 
     def warm_up(self, most_tokens: int) -> None:
@@ -101,7 +101,7 @@ class Runner:
     def _step_of(self, count: int) -> BatchStep:
         slots = next((size for size in self._graph_sizes if size >= count), count)
         if slots not in self._steps:
-            self._steps[slots] = BatchStep(self.cache, self._engine, slots)
+            self._steps[slots] = BatchStep(self.cache, self.engine, slots)
         return self._steps[slots]
 
     def work(self, cached: int, tokens: int) -> float:
@@ -130,7 +130,7 @@ class Runner:
 
     def prefill_together(self, batch: list[Generation]) -> list[bool]:
         """Caches the rest of each prompt, and returns for each whether its logits are finite. It needs `can_pack`."""
-        are_finite = prefill_packed(self.cache, self._engine, batch).amax(dim=1).isfinite().tolist()
+        are_finite = prefill_packed(self.cache, self.engine, batch).amax(dim=1).isfinite().tolist()
         for generation in batch:
             generation.cached = generation.length - 1
         return list(map(all, zip(*self.cache.ranks.gather(are_finite), strict=True)))
@@ -174,18 +174,18 @@ class Runner:
 
     def decode_ahead(self, batch: list[Generation], chosen: Any) -> None:
         """Like `decode`, for tokens that only rank 0's device knows yet. The other ranks pass None."""
-        if (core := rank_of(self._engine)).topology.size > 1:  # A sum takes them to the others on the GPUs' streams.
+        if (core := rank_of(self.engine)).topology.size > 1:  # A sum takes them to the others on the GPUs' streams.
             row = torch.zeros((1, STEP_SEQUENCES), device=self.model.device, dtype=torch.float32)
             if chosen is not None:
                 row[0, : len(batch)] = chosen
             chosen = core.sum(core.backend.own.ranks, as_tensor("tokens", row))[0, : len(batch)]
-        self.logits = self._decode(batch, chosen.clamp(min=0))
+        self.logits = self._decode(batch, chosen)
 
     def _decode(self, batch: list[Generation], chosen: Any = None) -> Any:
         step = self._step_of(len(batch))
         inputs = np.zeros((2, step.slots, 1), np.int64)
         inputs[:, : len(batch), 0] = [each.last_token for each in batch], [each.cached for each in batch]
-        step.inputs.copy_(upload(inputs, step.inputs.device))
-        if chosen is not None:
-            step.inputs[0, : len(batch), 0] = chosen
+        upload_into(step.inputs, inputs)
+        if chosen is not None:  # In place of a choice that has failed, any token will do.
+            torch.clamp(chosen.long(), min=0, out=step.inputs[0, : len(batch), 0])
         return step([each.seq for each in batch if each.seq])[: len(batch), : self.vocabulary]

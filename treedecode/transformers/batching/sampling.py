@@ -7,11 +7,12 @@ import torch
 from torch.nn.functional import pad
 
 from ..forward import logprob_rows
+from ..greedy import NOT_FINITE, greedy
 from .copies import download, upload
 from .generation import Generation
 from .messages import Logprobs
 from .runner import logprobs_of
-from .scheduler import NO_TOKEN_ALLOWED, NOT_FINITE
+from .scheduler import NO_TOKEN_ALLOWED
 
 LARGEST = torch.finfo(torch.float32).max
 GROUP_TOKENS = 512
@@ -50,9 +51,9 @@ class _State:
 class Sampler:
     """`start` only queues work behind the model's step, and `finish` waits for the result."""
 
-    def __init__(self, grammars: Any = None) -> None:
+    def __init__(self, grammars: Any = None, engine_device: str = "cpu") -> None:
         """Orders with a grammar need `grammars`, whose `matcher` says which tokens are allowed."""
-        self._grammars = grammars
+        self._grammars, self._engine_device = grammars, engine_device
         self._batch: list[Generation] = []
 
     def start(self, batch: list[Generation], logits: Any) -> Any:
@@ -64,15 +65,15 @@ class Sampler:
             else:
                 each.sampling.add(each.generated[-1])
         scores = self._adjusted(logits)
-        best, tokens = scores.max(dim=1)
+        best, tokens = greedy(scores, self._engine_device)
         if rows := [row for row, each in enumerate(batch) if each.order.sampling.temperature]:
             index = self._upload(rows, np.int64)
-            tokens[index] = self._draw([batch[row] for row in rows], scores[index].float() - best[index, None])
+            drawn = self._draw([batch[row] for row in rows], scores[index].float() - best[index, None])
+            tokens[index] = drawn.where(tokens[index] >= 0, NOT_FINITE)
         tops = [each.order.logprobs for each in batch if each.order.logprobs is not None]
-        self._logprobs = download(logprob_rows(logits, tokens, max(tops))) if tops else None
+        self._logprobs = download(logprob_rows(logits, tokens.clamp(min=0), max(tops))) if tops else None
         if scores is not logits:
-            tokens, best = tokens.where(best > -torch.inf, NO_TOKEN_ALLOWED), logits.amax(dim=1)
-        tokens = tokens.where(best.isfinite(), NOT_FINITE)
+            tokens = tokens.where(best > -torch.inf, NO_TOKEN_ALLOWED).where(logits.amax(dim=1).isfinite(), NOT_FINITE)
         self._tokens = download(tokens)
         return tokens
 
@@ -122,8 +123,7 @@ class Sampler:
             bound = _least_kept(weights, top_k.clamp(max=max(filtered)), top_p, max(filtered))
             least = least.maximum(bound.where((top_k < vocabulary) | (top_p < 1), 0))
         draws = self._upload([[each.sampling.draws.random()] for each in batch], np.float64)
-        # A row without a finite score is marked as failed afterwards. Until then its token must be a valid index.
-        return _quantile(weights.where(weights >= least, 0), draws, right=True)[:, 0].clamp(max=vocabulary - 1)
+        return _quantile(weights.where(weights >= least, 0), draws, right=True)[:, 0]
 
 
 def _least_kept(weights: Any, top_k: Any, top_p: Any, most: int) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...api.geometry import MAX_TOKENS
 from ...errors import CacheFull
+from ..greedy import NOT_FINITE
 from ..padding import common_prefix
 from .copies import upload
 from .generation import Generation, priority_of
@@ -17,7 +18,7 @@ from .messages import Cancel, Event, Failed, Generate, Logprobs, Order, Prefille
 from .reservations import Reservations
 from .runner import Runner
 
-NOT_FINITE, NO_TOKEN_ALLOWED = -1, -2  # These stand in place of a chosen token.
+NO_TOKEN_ALLOWED = -2  # Like NOT_FINITE, this stands in place of a chosen token.
 FAILURES = {
     NOT_FINITE: "the model's logits are not finite: if it runs in float16, serve it with --dtype bfloat16 or float32",
     NO_TOKEN_ALLOWED: "the request's format, logit_bias or min_tokens allows no token, or the format is too complex",
