@@ -7,6 +7,7 @@ import pytest
 from support import DTYPES, run
 
 from treedecode.kernels.cuda.prefill_variants import choose_prefill, choose_weights, has_prefill
+from treedecode.kernels.cuda.product_variants import choose_product
 from treedecode.kernels.cuda.variants import (
     MOST_UNIT_FLOATS,
     STATIC_SHARED_BYTES,
@@ -21,7 +22,6 @@ from treedecode.kernels.product import GATED, QKV, RESIDUAL, ProductShape
 
 nvrtc = pytest.importorskip("cupy").cuda.nvrtc
 
-from treedecode.kernels.cuda import product  # noqa: E402
 from treedecode.kernels.cuda.compiler import SOURCES, compile_source  # noqa: E402
 
 GPUS = {
@@ -138,13 +138,14 @@ def test_the_fused_step(arch):
     shapes = [
         ProductShape(QKV, 2, 4096, 1, norm=True, head_dim=128),
         ProductShape(GATED, 1, 2048, 2, norm=True, top_k=8),
-        ProductShape(RESIDUAL, 0, 0, 8),
+        ProductShape(RESIDUAL, 0, 0, 4),
+        ProductShape(GATED, 2, 72, 13 if arch >= 80 else 3, norm=True),
     ]
     for shape in shapes:
-        assert_compiles("product.cu", arch, product.product_defines(shape))
-    assert_compiles("head_norm.cu", arch, {"DTYPE": 2, "HEAD_DIM": 128})
-    assert_compiles("delta_rule.cu", arch, {"DTYPE": 2, "HEAD_DIM": 128})
-    assert_compiles("gate.cu", arch, {"DTYPE": 2, "HEAD_DIM": 2})
+        name, constants = choose_product(shape, 4096, GPUS[arch])
+        assert_compiles(f"{name}.cu", arch, constants)
+    for name in ("embed.cu", "head_norm.cu", "delta_rule.cu", "gate.cu", "greedy.cu"):
+        assert_compiles(name, arch, {"DTYPE": 2, "HEAD_DIM": 128})
     assert_compiles("route.cu", arch, {"DTYPE": 0, "HEAD_DIM": 2, "EXPERTS": 128, "TOP_K": 8})
     for name in ("host_merge.cu", "addends.cu"):
         assert_compiles(name, arch, {})

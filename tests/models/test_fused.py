@@ -62,25 +62,42 @@ def test_it_is_as_exact_as_the_stock_modules(engine, caplog, family):
     assert fused < 1.1 * stock
 
 
+def mix(layer, q, k, v, options):
+    """Stands in for attention."""
+    return (q + (k + v).repeat_interleave(2, dim=1)).tanh()
+
+
+def one_by_one(step, ids, positions):
+    return torch.cat([step(ids[i : i + 1], positions[i : i + 1], mix) for i in range(len(ids))])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "tokens"), [("llama", 5), ("qwen3", 32), ("qwen3_moe", 12), ("qwen2", 33)])
+def test_a_batch_on_tensor_cores_is_as_exact_as_its_tokens_alone(family, tokens):
+    with treedecode.Engine(device="cuda", cache_size="64MiB") as engine, torch.no_grad():
+        model = model_of(family, engine).bfloat16()
+        ids, positions = prompt(tokens, device=engine.device).T, 37 * torch.arange(tokens, device="cuda")[:, None]
+        expected = one_by_one(fused_model(copy.deepcopy(model).float(), engine, 1), ids, positions)
+        alone = one_by_one(fused_model(model, engine, 1), ids, positions)
+        together = fused_model(model, engine, tokens)(ids, positions, mix)
+    assert (together - expected).norm(dim=1).median() < 1.5 * (alone - expected).norm(dim=1).median()
+
+
 @pytest.mark.parametrize(
-    ("family", "tokens"), [("llama", 3), ("qwen3", 2), ("qwen3_moe", 8), ("llama", 9), ("qwen3_moe", 12)]
+    ("family", "tokens"), [("llama", 3), ("qwen3", 2), ("qwen3_moe", 4), ("llama", 9), ("qwen3_moe", 12)]
 )
 def test_a_batch_equals_its_tokens_alone(engine, family, tokens):
     model = model_of(family, engine, **{"norm_topk_prob": False} if family == "qwen3_moe" else {}).half()
     ids, positions = prompt(tokens, device=engine.device).T, 37 * torch.arange(tokens, device=engine.device)[:, None]
-
-    def attend(layer, q, k, v, options):
-        return (q + (k + v).repeat_interleave(2, dim=1)).tanh()
-
     alone, together = (fused_model(model, engine, count) for count in (1, tokens))
     with torch.no_grad():
-        expected = torch.cat([alone(ids[i : i + 1], positions[i : i + 1], attend) for i in range(tokens)])
-        torch.testing.assert_close(together(ids, positions, attend), expected, rtol=0, atol=1e-2)
+        expected = one_by_one(alone, ids, positions)
+        torch.testing.assert_close(together(ids, positions, mix), expected, rtol=0, atol=1e-2)
         if engine.device != "cpu":
             from treedecode.models.fused_batch import join_projections
 
             join_projections(model)
-            torch.testing.assert_close(together(ids, positions, attend), expected, rtol=0, atol=1e-2)
+            torch.testing.assert_close(together(ids, positions, mix), expected, rtol=0, atol=1e-2)
 
 
 def test_a_long_text_keeps_its_rope_beside_a_short_one(engine):

@@ -4,7 +4,6 @@ import struct
 from typing import NamedTuple
 
 PLAIN, QKV, GATED, RESIDUAL = range(4)
-MOST_TOKENS = 8
 OPERANDS = struct.Struct("12Q7if")
 
 
@@ -19,7 +18,7 @@ class ProductShape(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The `Parameters` of product.cu, and the `Operands` of product.c. Addresses that a kind does not use are 0."""
+    """The `Parameters` of product.cuh, and the `Operands` of product.c. Addresses that a kind does not use are 0."""
 
     weights: tuple[int, ...]
     biases: tuple[int, ...]

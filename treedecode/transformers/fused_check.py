@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..engine.engine import Engine, rank_of
-from ..kernels.product import MOST_TOKENS
+from ..models.fused import dtype_code
 from ..models.fused_cpu import CpuStep
 from ..models.recognition import why_not_fused
 from . import attention, forward
@@ -60,10 +60,12 @@ def _new_step(model: Any, engine: Engine, tokens: int) -> Callable[..., Any]:
     if engine.device == "cpu":
         backend: Any = rank_of(engine).backend
         return CpuStep(model, backend.instruction_set, backend.threads)
-    from ..models.fused_batch import GpuBatchStep  # These two import CuPy.
+    from ..kernels.cuda.product import model_kernels  # These three import CuPy.
+    from ..models.fused_batch import GpuBatchStep
     from ..models.fused_gpu import GpuStep
 
-    return (GpuStep if tokens <= MOST_TOKENS else GpuBatchStep)(model, tokens)
+    most_tokens = model_kernels(model.device.index).most_tokens(dtype_code(model))
+    return (GpuStep if tokens <= most_tokens else GpuBatchStep)(model, tokens)
 
 
 def _intermediates(step: Callable[..., Any], inputs: list[Any], options: dict[int, dict[str, Any]]) -> list[Any]:

@@ -19,20 +19,6 @@ DEVICE float item(const uint4& vector, int i) {
 
 DEVICE float number(const char* array, long long index) { return load_number(array + index * ITEM_BYTES, DTYPE); }
 
-// These two loads are volatile, so that each stays on its side of the wait for the previous kernel.
-DEVICE uint4 load_once(const uint4* address) {
-  uint4 x;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(address));
-  return x;
-}
-
-DEVICE uint4 load_fresh(const uint4* address) {
-  uint4 x;
-  asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(address));
-  return x;
-}
-
 // `rotation` holds the cosine and the sine.
 DEVICE float2 rotate(float2 pair, float2 rotation) {
   return {pair.x * rotation.x - pair.y * rotation.y, pair.y * rotation.x + pair.x * rotation.y};

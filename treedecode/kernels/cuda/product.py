@@ -8,23 +8,10 @@ from ..layout import divide_up
 from ..product import GATED, OPERANDS, Operands, ProductShape
 from .compiler import SOURCES
 from .launch import Kernel, current_gpu
+from .product_variants import choose_product, most_tokens
 
 HEAD_NORM, GATE, ROUTE = map(struct.Struct, ("4Q2if0q", "QQi0q", "QQi0q"))
 EMBED, GREEDY, DELTA_RULE = map(struct.Struct, ("6Q4if0q", "3Q2i", 5 * ARRAY + "QQ2i"))
-VECTORS_HELD = 8  # A thread loads so many 16-byte vectors of weights. Fewer or more were slower on an H100.
-
-
-def product_defines(shape: ProductShape) -> dict[str, int]:
-    vectors = shape.columns // (8 if shape.dtype else 4)
-    loads = max(divide_up(vectors, 512 if vectors > 2048 else 256), 1)
-    threads = 32 * max(divide_up(vectors, 32 * loads), 1)
-    # With more tokens, more rows share the work of loading their activations.
-    rows = min(
-        max(1 << (VECTORS_HELD * (2 if shape.batch > 2 else 1) // loads).bit_length() >> 1, 2),
-        8 if shape.batch < 5 else 4,
-    )
-    sizes = shape._asdict() | {"threads": threads, "rows": rows, "batch": 1 if shape.top_k else shape.batch}
-    return {name.upper(): int(value) for name, value in sizes.items()}
 
 
 class ModelKernels:
@@ -36,9 +23,13 @@ class ModelKernels:
     def _new_kernel(self, name: str, size: int, **defines: int) -> Kernel:
         return Kernel(self._gpu, SOURCES / f"{name}.cu", name, defines, size)
 
+    def most_tokens(self, dtype: int) -> int:
+        """Returns the largest batch that `product` takes, unless it is one of experts."""
+        return most_tokens(dtype, self._gpu)
+
     def product(self, stream: int, shape: ProductShape, given: Operands) -> None:
-        defines = product_defines(shape)
-        kernel = self._kernel("product", OPERANDS.size, **defines)
+        name, defines = choose_product(shape, sum(given.rows), self._gpu)
+        kernel = self._kernel(name, OPERANDS.size, **defines)
         OPERANDS.pack_into(kernel.parameters, 0, *given.fields())
         routes = 1 if not shape.top_k else shape.batch * (shape.top_k if shape.kind == GATED else 1)
         if blocks := divide_up(sum(given.rows), defines["ROWS"]):

@@ -1,18 +1,7 @@
-// Code that the tensor-core kernels share: the mma instruction, and conversions to its 16-bit operands.
-// In a fragment of results, lane 4 * g + t holds columns 2t and 2t + 1 of row g (entries 0, 1) and of row g + 8 (2, 3).
+// Conversions to the 16-bit operands of the attention kernels on tensor cores.
 #pragma once
 #include "cache.cuh"
-
-template <bool HALF>
-DEVICE void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
-#define MMA(type)                                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                       \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (HALF) MMA("f16");
-  else MMA("bf16");
-#undef MMA
-}
+#include "mma.cuh"
 
 template <bool HALF>
 DEVICE unsigned round_pair(float low, float high) {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from ...kernels.product import GATED, MOST_TOKENS, PLAIN, Operands, ProductShape
+from ...kernels.product import GATED, PLAIN, Operands, ProductShape
 from ...models.fused import dtype_code
 from ...models.recognition import MOST_ROW_BYTES
 from .stock import Shortcut, has_code_of, is_silu, suits_product
@@ -32,19 +32,24 @@ def _is_plain(linear: Any) -> bool:
 
 def _forward(mlp: Any, x: Any) -> Any:
     (gate, up, down), tokens = _linears(mlp), x.numel() // x.shape[-1]
-    if tokens > MOST_TOKENS or not (x.dtype == gate.weight.dtype == up.weight.dtype and suits_product(x)):
+    suits = x.dtype == gate.weight.dtype == up.weight.dtype and suits_product(x)
+    if not suits or tokens > _kernels(x).most_tokens(dtype_code(x)):
         return type(mlp).forward(mlp, x)
     gated = _product(GATED, x, gate.weight, up.weight)
     # With cut weights, the last projection also sums over the ranks.
     return _product(PLAIN, gated, down.weight) if _is_plain(down) and down.weight.dtype == x.dtype else down(gated)
 
 
-def _product(kind: int, x: Any, *weights: Any) -> Any:
+def _kernels(x: Any) -> Any:
     from ...kernels.cuda.product import model_kernels
 
+    return model_kernels(x.device.index)
+
+
+def _product(kind: int, x: Any, *weights: Any) -> Any:
     (rows, columns), dtype = weights[0].shape, dtype_code(x)
     y, matrices = x.new_empty(*x.shape[:-1], rows), (tuple(w.data_ptr() for w in weights), (0,), (rows,) * len(weights))
     operands = Operands(*matrices, x.data_ptr(), columns, y.data_ptr(), rows, dtype)
     shape = ProductShape(kind, dtype, columns, x.numel() // columns)
-    model_kernels(x.device.index).product(torch.cuda.current_stream().cuda_stream, shape, operands)
+    _kernels(x).product(torch.cuda.current_stream().cuda_stream, shape, operands)
     return y

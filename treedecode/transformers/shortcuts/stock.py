@@ -31,7 +31,7 @@ def suits_kernels(tensor: Any) -> bool:
 
 
 def suits_product(tensor: Any) -> bool:
-    """product.cu reads rows in vectors of 16 bytes."""
+    """The products read rows in vectors of 16 bytes."""
     return suits_kernels(tensor) and tensor.is_contiguous() and not (tensor.shape[-1] % 8 or tensor.data_ptr() % 16)
 
 
