@@ -31,6 +31,9 @@ def expected_of(kind, weights, biases, x, gain, residual, rotations):
 def test_a_product(kind, rows, columns, dtype, tokens):
     from treedecode.kernels.cuda.product import model_kernels
 
+    if torch.cuda.get_device_capability() < (8, 0) and dtype == "bfloat16":
+        pytest.skip("this GPU has no tensor cores for bfloat16")
+
     def random(*shape, scale=1):
         return (scale * torch.randn(shape, device="cuda")).to(getattr(torch, dtype))
 
@@ -45,9 +48,8 @@ def test_a_product(kind, rows, columns, dtype, tokens):
     expected = expected_of(kind, weights, biases, x[:, :columns], gain, residual, rotations)
     y = torch.full((tokens + 1, expected.shape[1] + MARGIN), torch.inf, device="cuda")
     arrays = x.data_ptr(), x.stride(0), y.data_ptr(), y.stride(0), abi.DTYPE_CODES["float32"], gain.data_ptr()
-    operands = Operands(
-        addresses(*weights), addresses(*biases), rows, *arrays, EPSILON, *addresses(residual, rotations)
-    )
+    matrices = addresses(*weights), addresses(*biases), rows
+    operands = Operands(*matrices, *arrays, EPSILON, *addresses(residual, rotations))
     shape = ProductShape(kind, abi.DTYPE_CODES[dtype], columns, tokens, kind != RESIDUAL, HEAD_DIM)
     model_kernels(0).product(torch.cuda.current_stream().cuda_stream, shape, operands)
 
