@@ -10,6 +10,8 @@ from transformers import AttentionInterface
 NAME = "treedecode_probe"
 REDUCTIONS = ("sum", "mean", "var", "std", "norm", "linalg_norm", "linalg_vector_norm", "amax", "amin", "logsumexp")
 NORMS = ("layer_norm", "rms_norm", "group_norm", "normalize", "softmax", "log_softmax", "topk", "sort", "cumsum")
+# Each of these returns a new tensor and changes no argument. On the meta device torch runs them in Python, slowly.
+PURE = ("add", "sub", "mul", "div", "neg", "pow", "rsqrt", "exp", "sigmoid", "silu", "mean", "sum", "cat", "linear")
 
 
 class Heads(NamedTuple):
@@ -32,16 +34,35 @@ class _Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self._reductions = trace.reductions
+        self._layouts: dict[str, tuple[Any, Any, torch.dtype]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.__contains__:  # Some models search the tokens for padding, to warn about it.
             return False
-        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        result = self._remembered(function, args, kwargs) if name in PURE else function(*args, **kwargs)
         if name in REDUCTIONS and args:
             self._reductions.append((name, args[0].numel() // max(result.numel(), 1)))
         elif name in NORMS and args:
             self._reductions.append((name, args[0].shape[-1]))
         return result
+
+    def _remembered(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The layers repeat the same calls, so only the first has to work out the layout of each result."""
+        call = repr((function, _described([*args, *kwargs.items()])))
+        if call in self._layouts:
+            shape, strides, dtype = self._layouts[call]
+            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        result = function(*args, **kwargs)
+        if type(result) is torch.Tensor and result.is_meta and "out" not in kwargs:
+            self._layouts[call] = result.shape, result.stride(), result.dtype
+        return result
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return [_described(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def without_values() -> _Recorder:
