@@ -6,6 +6,15 @@ from support import assert_close, step_for, to_numpy, tokens_for
 from treedecode import reference
 
 
+def causal_reference(q, k, v, window=None):
+    """In chunks, the reference skips the keys after each chunk, and its scores stay in the CPU's cache."""
+    outs, seen = [], len(k) - len(q)
+    for chunk in np.split(q, range(64, len(q), 64)):
+        seen += len(chunk)
+        outs.append(reference.attention(chunk, k[:seen], v[:seen], window=window)[0])
+    return np.concatenate(outs)
+
+
 class Tracked:
     """`history` has the keys and the values of each layer."""
 
@@ -69,7 +78,7 @@ class Batch:
     def own(self, array):
         return array[:, self.step.heads(array.shape[1])]
 
-    def check(self, layer, inputs, out, **options):
+    def check(self, layer, inputs, out, window=None):
         """Adds the new tokens to the copies, and compares every row of this rank's heads with float64."""
         out = to_numpy(out)
         for tracked, start, stop in zip(self.slots, self.starts, self.starts[1:], strict=False):
@@ -78,7 +87,7 @@ class Batch:
                 assert not out[start:stop].any()
                 continue
             tracked.history[layer] = tuple(map(np.concatenate, zip(tracked.history[layer], new, strict=True)))
-            expected = reference.attention(*map(self.own, (q, *tracked.history[layer])), **options)[0]
+            expected = causal_reference(*map(self.own, (q, *tracked.history[layer])), window)
             assert_close(out[start:stop], expected, self.like.dtype)
 
     def free(self):
