@@ -31,14 +31,20 @@ def pytest_addoption(parser):
     parser.addoption("--ranks-per-node", type=int, help="under mpirun: emulate nodes of this size")
     parser.addoption("--combine", default="auto", help="under mpirun: how GPU ranks merge")
     parser.addoption("--share", default="0/1", help="I/N: of the tests that every store takes, each Nth from the Ith")
+    parser.addoption("--families", default="0/1", help="I/N: of the families with cut weights, each Nth from the Ith")
+
+
+def outside_share(config, option, everything):
+    first, step = map(int, config.getoption(option).split("/"))
+    return set(everything) - set(everything[first::step])
 
 
 @pytest.hookimpl(trylast=True)  # after -m has chosen
 def pytest_collection_modifyitems(config, items):
-    first, step = map(int, config.getoption("--share").split("/"))
-    shared = [item for item in items if "shared_store" in item.fixturenames]
-    left_out = set(shared) - set(shared[first::step])
-    items[:] = [item for item in items if item not in left_out]
+    left_out = outside_share(config, "--share", [item for item in items if "shared_store" in item.fixturenames])
+    family_of = {item: item.callspec.params["family"] for item in items if item.get_closest_marker("by_family")}
+    other_families = outside_share(config, "--families", list(dict.fromkeys(family_of.values())))
+    items[:] = [item for item in items if item not in left_out and family_of.get(item) not in other_families]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))

@@ -9,6 +9,8 @@ from treedecode.service import launcher
 
 CPU_LAYOUTS = [(1, 1), (2, 2), (3, 1), (4, 3), (5, 2)]  # ranks, and ranks per node
 GPU_LAYOUTS = [(2, 2, "host"), (3, 3, "peer"), (5, 2, "auto")]
+# The two even counts cut by heads, and take every family between them. test_cutting.py cuts them all unevenly.
+CUT_LAYOUTS = [(1, 1, "0/3"), (2, 2, "0/2"), (4, 2, "1/2"), (5, 3, "2/7")]  # ranks, ranks per node, and families
 CUT_WEIGHTS = "tests/models/test_cut_weights.py"
 SAMPLE = (
     "(not test_each_family or gemma2 or deepseek_v3 or gpt2 or qwen3_moe) and not int8"
@@ -32,7 +34,7 @@ def test_cpu_ranks(ranks, per_node):
 
 @pytest.mark.slow
 def test_five_cpu_ranks_on_one_node():
-    on_ranks(5, "mpi and not gpu", "tests/ranks", "tests/store/test_attention.py")
+    on_ranks(5, "mpi and not gpu", "--share=0/3", "tests/ranks", "tests/store/test_attention.py")
 
 
 @needs_transformers
@@ -42,17 +44,19 @@ def test_cut_weights_on_uneven_nodes():
 
 @pytest.mark.slow
 @needs_transformers
-@pytest.mark.parametrize(("ranks", "per_node"), [(1, 1), (2, 2), (3, 2), (4, 2), (5, 3)])
-def test_cut_weights(ranks, per_node):
-    rest = ["-k", f"not ({SAMPLE})"] if (ranks, per_node) == (3, 2) else []  # The test above runs the sample there.
-    on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", *rest, CUT_WEIGHTS)
+@pytest.mark.parametrize(("ranks", "per_node", "families"), CUT_LAYOUTS)
+def test_cut_weights(ranks, per_node, families):
+    on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", f"--families={families}", CUT_WEIGHTS)
 
 
 @pytest.mark.slow
 @needs_transformers
-@pytest.mark.parametrize("selection", ["mpi and not gpu", pytest.param("mpi and gpu", marks=pytest.mark.gpu)])
-def test_models(selection):
-    on_ranks(3, selection, "--share=0/3", "tests/models")  # every family and every mode, but not each pair
+@pytest.mark.parametrize(
+    ("selection", "families"), [("mpi and not gpu", "5/7"), pytest.param("mpi and gpu", "0/1", marks=pytest.mark.gpu)]
+)
+def test_models(selection, families):
+    """With whole weights this takes every family and every mode, but not each pair."""
+    on_ranks(3, selection, "--share=0/3", f"--families={families}", "tests/models")
 
 
 @pytest.mark.gpu

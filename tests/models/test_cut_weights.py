@@ -68,6 +68,7 @@ def assert_answers_as(stock, document, ids):
     assert len(set(world().allgather(logits.cpu().numpy().tobytes()))) == 1
 
 
+@pytest.mark.by_family
 @pytest.mark.parametrize("weights", LAYOUTS)
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_moe"])
 def test_each_family(engine, folder, family, weights, caplog):
@@ -79,6 +80,7 @@ def test_each_family(engine, folder, family, weights, caplog):
     assert ("with the fused step" in caplog.text) == (family in FUSED_TYPES)
 
 
+@pytest.mark.by_family
 @pytest.mark.parametrize("family", long_context.FAMILIES)
 def test_long_context_families_and_their_documents(flags, folder, family, little_slack):
     """One rank stores the document. All ranks go on from it with cut weights, and store it for another layout."""

@@ -7,6 +7,7 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import long_context
 import pytest
 import tiny
 import torch
@@ -15,12 +16,14 @@ from safetensors.torch import load_file, save_file
 
 from treedecode.comm.shares import Share, shares_of
 from treedecode.errors import InvalidRequest
+from treedecode.models import probe
 from treedecode.models.checkpoint import Checkpoint
 from treedecode.models.cut_model import check_runs, cut_model, fill_randomly, owned_pieces, read_weights
 from treedecode.models.cuts import CannotCut, plan_cuts
 from treedecode.models.families import ADDITIONS
 from treedecode.transformers.attention import cache_keyword
 from treedecode.transformers.fingerprint import MODULUS, Fingerprint
+from treedecode.transformers.loading import auto_class
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 CHANGES = {family: {} for family in tiny.FAMILIES} | {
@@ -84,7 +87,7 @@ def save(folder, family, shard="1GB", **changes):
 def on_meta(folder, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)
+        return auto_class(config).from_config(config, attn_implementation="eager", dtype=dtype)
 
 
 @functools.cache
@@ -141,6 +144,13 @@ def test_any_number_of_ranks_gives_the_stock_logits_and_fingerprint(tmp_path, fa
         assert ranks.plan.kv_heads == kv_heads
         assert_as_stock(ranks, stock)
     check_runs(stock.config, ranks.plan, on_one_node(4, kv_heads)[0])
+
+
+@pytest.mark.parametrize("family", long_context.FAMILIES)
+def test_long_context_families_in_uneven_and_empty_slices(tmp_path, family):
+    stock = long_context.new_model(family)
+    stock.save_pretrained(tmp_path)
+    assert_as_stock(Ranks(tmp_path, on_one_node(5)), stock)
 
 
 def test_a_mamba_mixer_stays_whole(tmp_path, monkeypatch):
@@ -242,6 +252,14 @@ def test_calls_that_need_the_whole_model_are_refused(tmp_path):
     ):
         with pytest.raises(InvalidRequest, match="only a share"):
             call()
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3n_text", "qwen3_next"])
+def test_remembered_calls_change_no_trace(family, monkeypatch):
+    model = long_context.new_model(family)
+    remembering = probe.trace_of(probe.stand_in(type(model), model.config))
+    monkeypatch.setattr(probe, "PURE", ())
+    assert remembering == probe.trace_of(probe.stand_in(type(model), model.config))
 
 
 def test_models_without_a_usable_plan_are_refused():
