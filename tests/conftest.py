@@ -1,13 +1,16 @@
 """The stores that tests/store runs against: `Engine` and `Client`, on every device and instruction set present."""
 
 import gc
+import itertools
 import os
 import runpy
+import sys
+import tempfile
 
 import hypothesis
 import numpy as np
 import pytest
-from support import HAS_GPU, ROOT
+from support import HAS_GPU, ROOT, started
 
 import treedecode
 from treedecode.cache import footprint
@@ -115,6 +118,17 @@ def store(shared_store, monkeypatch):
     stats = shared_store.stats()
     assert stats["sequences"] == 0
     assert not any(rank["used_bytes"] for rank in stats["ranks"])
+
+
+@pytest.fixture(scope="session")
+def preloaded():
+    """With these before its other arguments, a Python process on the CPU need not import torch. See preloading.py."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = str(ROOT / "tests" / "preloading.py"), f"{folder}/socket"
+        with started([sys.executable, *arguments]) as server:
+            printed = list(itertools.takewhile(lambda line: line != "ready\n", server.stdout))
+            assert os.path.exists(arguments[1]), "".join(printed)
+            yield arguments
 
 
 @pytest.fixture

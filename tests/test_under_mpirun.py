@@ -21,31 +21,37 @@ needs_transformers = pytest.mark.skipif(
 )
 
 
-def on_ranks(ranks, selection, *options):
-    arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--with-mpi", "-m", selection, *options]
-    assert " passed" in run(launcher.mpirun(ranks, *arguments), ROOT, seconds=570)
+@pytest.fixture
+def on_ranks(request):
+    python = () if request.node.get_closest_marker("gpu") else request.getfixturevalue("preloaded")
+
+    def on_ranks(ranks, selection, *options):
+        arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--with-mpi", "-m", selection, *options]
+        assert " passed" in run(launcher.mpirun(ranks, *python, *arguments), ROOT, seconds=570)
+
+    return on_ranks
 
 
 @pytest.mark.parametrize(("ranks", "per_node"), CPU_LAYOUTS)
-def test_cpu_ranks(ranks, per_node):
+def test_cpu_ranks(on_ranks, ranks, per_node):
     share = f"--share={CPU_LAYOUTS.index((ranks, per_node))}/{len(CPU_LAYOUTS)}"
     on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", share, "tests/ranks", "tests/store")
 
 
 @pytest.mark.slow
-def test_five_cpu_ranks_on_one_node():
+def test_five_cpu_ranks_on_one_node(on_ranks):
     on_ranks(5, "mpi and not gpu", "--share=0/3", "tests/ranks", "tests/store/test_attention.py")
 
 
 @needs_transformers
-def test_cut_weights_on_uneven_nodes():
+def test_cut_weights_on_uneven_nodes(on_ranks):
     on_ranks(3, "mpi and not gpu", "--ranks-per-node=2", "-k", SAMPLE, CUT_WEIGHTS)
 
 
 @pytest.mark.slow
 @needs_transformers
 @pytest.mark.parametrize(("ranks", "per_node", "families"), CUT_LAYOUTS)
-def test_cut_weights(ranks, per_node, families):
+def test_cut_weights(on_ranks, ranks, per_node, families):
     on_ranks(ranks, "mpi and not gpu", f"--ranks-per-node={per_node}", f"--families={families}", CUT_WEIGHTS)
 
 
@@ -54,14 +60,14 @@ def test_cut_weights(ranks, per_node, families):
 @pytest.mark.parametrize(
     ("selection", "families"), [("mpi and not gpu", "5/7"), pytest.param("mpi and gpu", "0/1", marks=pytest.mark.gpu)]
 )
-def test_models(selection, families):
+def test_models(on_ranks, selection, families):
     """With whole weights this takes every family and every mode, but not each pair."""
     on_ranks(3, selection, "--share=0/3", f"--families={families}", "tests/models")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("ranks", "per_node", "combine"), GPU_LAYOUTS)
-def test_gpu_ranks(ranks, per_node, combine):
+def test_gpu_ranks(on_ranks, ranks, per_node, combine):
     share = f"--share={GPU_LAYOUTS.index((ranks, per_node, combine))}/{len(GPU_LAYOUTS)}"
     flags = f"--ranks-per-node={per_node}", f"--combine={combine}", share
     on_ranks(ranks, "mpi and gpu", *flags, "tests/gpu", "tests/ranks", "tests/store")

@@ -27,7 +27,7 @@ PROMPT = list(range(5, 45))
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
-def job(request, tmp_path_factory):
+def job(request, tmp_path_factory, preloaded):
     """Returns what four ranks have printed, and the stock model's answer."""
     folder, changes = tmp_path_factory.mktemp("models"), {} if request.param == "llama" else EXPERTS
     model = new_model(request.param, **SIZES, **HEADS, **changes, initializer_range=0.02)
@@ -36,7 +36,8 @@ def job(request, tmp_path_factory):
     new_model(request.param, **changes).save_pretrained(folder / "tiny")
     answer = model.generate(torch.tensor([PROMPT]), max_new_tokens=3)[0, -3:].tolist()
     size, path = sum(weight.nbytes for weight in model.parameters()), f"{ROOT}:{ROOT / 'tests'}"
-    yield run(launcher.mpirun(4, __file__, folder, size), PYTHONPATH=f"{path}:{os.environ['PYTHONPATH']}"), answer
+    command = launcher.mpirun(4, *preloaded, __file__, folder, size)
+    yield run(command, PYTHONPATH=f"{path}:{os.environ['PYTHONPATH']}"), answer
     shutil.rmtree(folder)
 
 
