@@ -46,9 +46,11 @@ CHANGES = {
     "zaya": {"num_experts_per_tok": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "prophetnet": {"num_decoder_layers": 2, "num_encoder_layers": 2, "ngram": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    # These two fill tables with an entry for each pair of positions.
+    "prophetnet": {"num_decoder_layers": 2, "num_encoder_layers": 2, "ngram": 1, "max_position_embeddings": 512},
+    "openai-gpt": {"n_positions": 512},
 }
 
 
