@@ -169,11 +169,11 @@ def used_bytes(store):
     return [rank["used_bytes"] for rank in store.stats()["ranks"]]
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=30, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def barrier(comm):
@@ -214,7 +214,7 @@ def command_line(*arguments, **keywords):
 
 
 @contextlib.contextmanager
-def service(directory, ranks, *flags, program=("-m", "treedecode.serve"), **variables):
+def service(directory, ranks, *flags, program=("-m", "treedecode.serve"), preloaded=(), **variables):
     """Starts a service as a user would, and yields its `mpirun` and its endpoint file."""
     endpoint = directory / "treedecode-endpoint.json"
     before = endpoint.read_bytes() if endpoint.exists() else None
@@ -226,7 +226,7 @@ def service(directory, ranks, *flags, program=("-m", "treedecode.serve"), **vari
 
     given = {str(flag).partition("=")[0] for flag in flags}
     defaults = [flag for flag in ("--device=cpu", "--cache-size=256MiB") if flag.partition("=")[0] not in given]
-    command = launcher.mpirun(ranks, *program, *defaults, *flags)
+    command = launcher.mpirun(ranks, *preloaded, *program, *defaults, *flags)
     with started(command, directory, **variables) as child:
         eventually(ready, CHILD_SECONDS)
         yield child, endpoint

@@ -40,10 +40,13 @@ def warn_of_the_time_limit():
     subprocess.run(["scancel", "--batch", "--signal=USR1", "1"], check=True)
 
 
-def ended_well():
-    state = re.search(r"JobState=(\w+)", run(["scontrol", "show", "job", "1"]))[1]
-    assert state != "FAILED"
-    return state == "COMPLETED"
+def assert_ends_well(seconds=30):
+    def has_ended():
+        state = re.search(r"JobState=(\w+)", run(["scontrol", "show", "job", "1"]))[1]
+        assert state != "FAILED"
+        return state == "COMPLETED"
+
+    eventually(has_ended, seconds, pause=0.5)  # Asking more often would take a core from the job.
 
 
 def test_a_service_outlives_its_time_limit(job, tmp_path, rng, monkeypatch):
@@ -71,7 +74,7 @@ def test_a_service_outlives_its_time_limit(job, tmp_path, rng, monkeypatch):
     with treedecode.connect(endpoint) as store:
         assert contents(store.open("kept")) == held
     command_line("stop", cwd=tmp_path)
-    eventually(ended_well)
+    assert_ends_well()
 
 
 def test_a_prefill_goes_on_in_the_next_job(job, tmp_path):
@@ -84,7 +87,7 @@ def test_a_prefill_goes_on_in_the_next_job(job, tmp_path):
     log = job("slurm.sbatch", "--nodes=2", "generate", *flags, "--name", "mine", "--max-new-tokens=1", "--device=cpu")
     eventually(lambda: "prefill: " in log(), 120)
     warn_of_the_time_limit()
-    eventually(ended_well, 120)
+    assert_ends_well(120)
     first, second = (int(count.replace(",", "")) for count in re.findall(r"([\d,]+) of them cached", log()))
     assert first == 0 < second < 9000
     assert log().count("generated 1 tokens") == 1
@@ -109,7 +112,7 @@ def test_a_model_server_keeps_its_prefixes_in_the_next_job(job, tmp_path):
     eventually(lambda: log().count("ssh -N") == 2, 120)
     assert re.search(r", 1,\d+ of them cached", command_line(*question, cwd=tmp_path))
     command_line("stop", cwd=tmp_path)
-    eventually(ended_well)
+    assert_ends_well()
 
 
 def test_the_scaling_benchmark_and_the_planned_lines(job, tmp_path):
@@ -118,7 +121,7 @@ def test_the_scaling_benchmark_and_the_planned_lines(job, tmp_path):
         for options in [[], *[["--ranks=16"]] * (profile.stem in ("bridges2-h100", "bridges2-v100"))]:
             plan = command_line("plan", "--model=llama-3.1-8b", "--tokens=30k", f"--cluster={profile}", *options)
             assert "to start at" in run(["sbatch", "--test-only", *shlex.split(plan.splitlines()[-1])[1:]], ROOT)
-    eventually(ended_well, 60)
+    assert_ends_well(60)
     assert {path.name for path in (tmp_path / "treedecode-1").iterdir()} == {"combine-2.tsv", "combine-3.tsv"}
 
 
@@ -162,7 +165,7 @@ def test_commands_in_an_interactive_shell(tmp_path):
 @pytest.mark.slow
 def test_each_question_is_answered_once_across_two_requeues(job, tmp_path):
     pytest.importorskip("msgspec")
-    from models.asking import save_chat_model, stock_answer, story
+    from models.asking import is_stock_answer, save_chat_model, story
 
     def answered():
         return (tmp_path / "answers.jsonl").read_text().splitlines() if (tmp_path / "answers.jsonl").exists() else []
@@ -178,7 +181,9 @@ def test_each_question_is_answered_once_across_two_requeues(job, tmp_path):
         before = len(answered())
         eventually(lambda before=before: len(answered()) > before, 120)
         warn_of_the_time_limit()
-    eventually(ended_well, 300)
+    assert_ends_well(300)
     assert log().count("Requeuing") == 2
     rows = sorted(map(json.loads, answered()), key=lambda row: row["id"])
-    assert [row["text"] for row in rows] == [stock_answer(text, question, 40) for question in questions]
+    for question, row in zip(questions, rows, strict=True):
+        assert len(row["text"]) == 40
+        assert is_stock_answer(text, question, row["text"]), row

@@ -45,5 +45,15 @@ def stock_text(prompt, count=6, **keywords):
     return TOKENIZER.decode(tokens[0, ids.shape[1] :])
 
 
+@torch.no_grad()
+def is_stock_answer(text, question, answer):
+    """Whether the stock model would choose each token of the answer. One pass tells that."""
+    cache = copy.deepcopy(stock_cache(f"[user]{text}"))
+    asked, answered = TOKENIZER.encode(f"[user]{text}\n\n{question}[assistant]"), TOKENIZER.encode(answer)
+    ids = torch.tensor([(asked + answered)[cache.get_seq_length() : -1]])
+    logits = chat_model()(ids, **{cache_keyword(chat_model()): cache}).logits
+    return logits[0, -len(answered) :].argmax(1).tolist() == answered
+
+
 def stock_answer(text, question, count=6, **keywords):
     return stock_text(f"[user]{text}\n\n{question}[assistant]", count, **keywords)
