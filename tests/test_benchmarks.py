@@ -168,10 +168,14 @@ def test_overlapping_kernels_share_their_time():
 
 
 @pytest.mark.slow
-@pytest.mark.download
 def test_questions(tmp_path):
     pytest.importorskip("fastapi")
-    rows = bench(tmp_path, "questions", "--tokens=50", "--clients=2", "--requests=2", "--device=cpu")
+    from models.asking import save_chat_model
+
+    model = save_chat_model(tmp_path / "model")
+    rows = bench(
+        tmp_path, "questions", f"--model={model}", "--tokens=50", "--clients=2", "--requests=2", "--device=cpu"
+    )
     assert methods(rows)[:2] == ["treedecode", "transformers serve"]
     assert "2 of 2 answers equal" in rows[1]["note"]
 
