@@ -131,6 +131,12 @@ def preloaded():
             yield arguments
 
 
+@pytest.fixture(scope="session")
+def preloaded_for(request):
+    """Returns `preloaded` for the CPU, and no arguments for a GPU, because CUDA does not survive a fork."""
+    return lambda device: request.getfixturevalue("preloaded") if device == "cpu" else ()
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

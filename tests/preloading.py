@@ -58,7 +58,7 @@ def run(arguments, cwd, environment, descriptors):
         os.close(descriptor)
     os.chdir(cwd)
     os.environ.clear()
-    os.environ.update(environment | {"PMI_FD": str(descriptor) for descriptor in descriptors[3:]})
+    os.environ.update(environment | ({"PMI_FD": str(descriptors[3])} if "PMI_FD" in environment else {}))
     sys.modules["numpy.random"].seed()  # Ranks that drew the same numbers would hide that they disagree.
     if "torch" in sys.modules:
         sys.modules["torch"].seed()

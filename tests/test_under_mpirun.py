@@ -22,8 +22,8 @@ needs_transformers = pytest.mark.skipif(
 
 
 @pytest.fixture
-def on_ranks(request):
-    python = () if request.node.get_closest_marker("gpu") else request.getfixturevalue("preloaded")
+def on_ranks(request, preloaded_for):
+    python = preloaded_for("cuda" if request.node.get_closest_marker("gpu") else "cpu")
 
     def on_ranks(ranks, selection, *options):
         arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--with-mpi", "-m", selection, *options]

@@ -96,12 +96,13 @@ def is_empty_without_its_prefixes(job):
 @pytest.mark.timeout(SOAK_SECONDS + 400)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_soak(folder, tmp_path, device, nodes):
+def test_soak(folder, tmp_path, preloaded_for, device, nodes):
     flags = f"--device={device}", "--cache-size=2MiB", "--chunk-tokens=128", f"--ranks-per-node={4 - nodes}"
     checkpoints = f"--state-dir={tmp_path}", "--checkpoint-every=3"
     for prompt in itertools.starmap(question, itertools.product(range(4), repeat=2)):
         greedy(prompt)
-    with model_server(tmp_path, 3, folder, *flags, *checkpoints, program=[soaked_server.__file__]) as job:
+    start = {"program": [soaked_server.__file__], "preloaded": preloaded_for(device)}
+    with model_server(tmp_path, 3, folder, *flags, *checkpoints, **start) as job:
         sampled = [sample(job, number) for number in range(3)]
         client = functools.partial(act_as_a_client, job, sampled, time.monotonic() + SOAK_SECONDS)
         with ThreadPoolExecutor(CLIENTS) as pool:

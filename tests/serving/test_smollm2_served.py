@@ -22,11 +22,11 @@ JOBS = [
 
 
 @pytest.fixture(scope="module", params=JOBS)
-def job(request, tmp_path_factory):
+def job(request, tmp_path_factory, preloaded_for):
     """Its cache holds fewer than 600 tokens."""
     ranks, device = request.param
     flags = "--dtype=float32", f"--device={device}", f"--cache-size={30 // ranks}MiB"
-    with model_server(tmp_path_factory.mktemp("job"), ranks, MODEL, *flags) as job:
+    with model_server(tmp_path_factory.mktemp("job"), ranks, MODEL, *flags, preloaded=preloaded_for(device)) as job:
         yield job
 
 
@@ -85,29 +85,29 @@ def test_a_format_and_a_forced_call_are_enforced(job):
 
 
 @pytest.fixture
-def quick_job(request, tmp_path, tokenizer):
-    """Yields a server and its tokenizer. On CPUs the model is tiny, since SmolLM2 would take minutes there."""
-    (ranks, device), model, mebibytes = request.param, MODEL, 30
+def quick_job(request, tmp_path, tokenizer, preloaded_for):
+    """Yields a server, its tokenizer, and how many requests overfill it. SmolLM2 would take minutes on CPUs."""
+    (ranks, device), model, mebibytes, requests = request.param, MODEL, 30, 16
     if device == "cpu":
-        model, mebibytes, tokenizer = tmp_path, 3, new_tokenizer()
+        model, mebibytes, requests, tokenizer = tmp_path, 3, 8, new_tokenizer()
         for part in (new_model("llama", vocab_size=len(tokenizer), head_dim=128), tokenizer):
             part.save_pretrained(model)
     flags = "--dtype=float32", f"--device={device}", f"--cache-size={mebibytes // ranks}MiB"
-    with model_server(tmp_path, ranks, model, *flags) as job:
-        yield job, tokenizer
+    with model_server(tmp_path, ranks, model, *flags, preloaded=preloaded_for(device)) as job:
+        yield job, tokenizer, requests
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quick_job", JOBS, indirect=True)
 def test_concurrent_requests_answer_as_they_do_alone_although_some_are_paused(quick_job):
-    job, tokenizer = quick_job
+    job, tokenizer, requests = quick_job
     story, pauses = tokenizer.encode(STORY), job.metric("num_preemptions_total")
 
     def ask(number):
         prompt = story[50 * number :][: 5 + number]
         return job.complete(prompt, 150, number % 2, seed=number, top_k=10, ignore_eos=True).choices[0].text
 
-    with ThreadPoolExecutor(16) as pool:
-        together = list(pool.map(ask, range(16)))
+    with ThreadPoolExecutor(requests) as pool:
+        together = list(pool.map(ask, range(requests)))
     assert job.metric("num_preemptions_total") > pauses
-    assert together == list(map(ask, range(16)))
+    assert together == list(map(ask, range(requests)))

@@ -15,7 +15,7 @@ TEXTS = {name: story(300, seed) for seed, name in enumerate(("first", "second", 
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def job(tmp_path_factory, preloaded):
     """Its cache holds only one of the documents."""
     folder = tmp_path_factory.mktemp("library")
     with treedecode.Engine(device="cpu", cache_size="32MiB", state_dir=folder) as engine:
@@ -24,7 +24,8 @@ def job(tmp_path_factory):
             with Document(model, engine, name=name, text=text, system=system, tokenizer=TOKENIZER) as document:
                 document.prefill()
     next((folder / "damaged").glob("*.safetensors")).write_bytes(b"")
-    with model_server(folder, 2, save_chat_model(folder / "model"), "--state-dir=.", "--cache-size=1MiB") as job:
+    flags = "--state-dir=.", "--cache-size=1MiB"
+    with model_server(folder, 2, save_chat_model(folder / "model"), *flags, preloaded=preloaded) as job:
         yield job
 
 
