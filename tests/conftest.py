@@ -1,13 +1,16 @@
 """The stores that tests/store runs against: `Engine` and `Client`, on every device and instruction set present."""
 
 import gc
+import itertools
 import os
 import runpy
+import sys
+import tempfile
 
 import hypothesis
 import numpy as np
 import pytest
-from support import HAS_GPU, ROOT
+from support import HAS_GPU, ROOT, started
 
 import treedecode
 from treedecode.cache import footprint
@@ -31,14 +34,20 @@ def pytest_addoption(parser):
     parser.addoption("--ranks-per-node", type=int, help="under mpirun: emulate nodes of this size")
     parser.addoption("--combine", default="auto", help="under mpirun: how GPU ranks merge")
     parser.addoption("--share", default="0/1", help="I/N: of the tests that every store takes, each Nth from the Ith")
+    parser.addoption("--families", default="0/1", help="I/N: of the families with cut weights, each Nth from the Ith")
+
+
+def outside_share(config, option, everything):
+    first, step = map(int, config.getoption(option).split("/"))
+    return set(everything) - set(everything[first::step])
 
 
 @pytest.hookimpl(trylast=True)  # after -m has chosen
 def pytest_collection_modifyitems(config, items):
-    first, step = map(int, config.getoption("--share").split("/"))
-    shared = [item for item in items if "shared_store" in item.fixturenames]
-    left_out = set(shared) - set(shared[first::step])
-    items[:] = [item for item in items if item not in left_out]
+    left_out = outside_share(config, "--share", [item for item in items if "shared_store" in item.fixturenames])
+    family_of = {item: item.callspec.params["family"] for item in items if item.get_closest_marker("by_family")}
+    other_families = outside_share(config, "--families", list(dict.fromkeys(family_of.values())))
+    items[:] = [item for item in items if item not in left_out and family_of.get(item) not in other_families]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))
@@ -109,6 +118,23 @@ def store(shared_store, monkeypatch):
     stats = shared_store.stats()
     assert stats["sequences"] == 0
     assert not any(rank["used_bytes"] for rank in stats["ranks"])
+
+
+@pytest.fixture(scope="session")
+def preloaded():
+    """With these before its other arguments, a Python process on the CPU need not import torch. See preloading.py."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = str(ROOT / "tests" / "preloading.py"), f"{folder}/socket"
+        with started([sys.executable, *arguments]) as server:
+            printed = list(itertools.takewhile(lambda line: line != "ready\n", server.stdout))
+            assert os.path.exists(arguments[1]), "".join(printed)
+            yield arguments
+
+
+@pytest.fixture(scope="session")
+def preloaded_for(request):
+    """Returns `preloaded` for the CPU, and no arguments for a GPU, because CUDA does not survive a fork."""
+    return lambda device: request.getfixturevalue("preloaded") if device == "cpu" else ()
 
 
 @pytest.fixture
