@@ -56,6 +56,12 @@ def share_of_cores(mine: list[int], everyones: list[list[int]], quota: float | N
     return max(int(share + 1e-6), 1)
 
 
+def usable_cores() -> int:
+    """Returns the thread count of a process that shares its cores with no other."""
+    mine = sorted(os.sched_getaffinity(0))
+    return share_of_cores(mine, [mine], cpu_quota())
+
+
 def cpu_quota() -> float | None:
     """Returns this process's cgroup CPU quota in cores, or None if it has none."""
     quotas = [line.split() for line in _cgroup_values("", "cpu.max")]

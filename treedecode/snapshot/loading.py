@@ -2,6 +2,8 @@
 
 import bisect
 import contextlib
+import functools
+import os
 
 from ..cache.admission import Admission, Claim
 from ..cache.lineage import Prefixes
@@ -14,8 +16,9 @@ from . import parts
 from .directory import Directory
 from .manifest import Entry, Layer, Run, loading_order
 from .saving import Saved
-from .transfer import Steps, Tick
+from .transfer import Steps, Task, Tick, run_on_threads
 
+MOST_READERS = 4  # One thread checks and rearranges pages more slowly than a fast file system delivers them.
 MOST_OPEN_PARTS = 512  # A process may usually open 1,024 files.
 Read = tuple[Shard, Layer, int]  # The integer is the first token that has to be read from disk.
 
@@ -52,14 +55,25 @@ def load(entries: list[Entry], records: list[Record], directory: Directory, admi
 
 
 def _read_pending(pending: dict[tuple[int, int], Read], directory: Directory) -> Steps:
-    def read(tick: Tick) -> None:
-        for shard, layer, start in pending.values():
+    def read(number: int, tick: Tick) -> None:
+        """Forks share the blocks of a layer, so one thread reads that layer of them all."""
+        for shard, layer, start in by_number[number]:
             _read(shard, layer, shard.local_page_range(start, layer.length), directory, tick)
 
+    by_number: dict[int, list[Read]] = {}
+    for (_, number), wanted in pending.items():
+        by_number.setdefault(number, []).append(wanted)
+    tasks: list[Task] = [functools.partial(read, number) for number in by_number]
     for shard, _, _ in list(pending.values())[:1]:
         shard.pool.memory.synchronize()  # This waits for earlier uses of the blocks, and for the forks' copies.
-    yield read
+    yield functools.partial(run_on_threads, tasks, _readers_for([layer for _, layer, _ in pending.values()]))
     pending.clear()
+
+
+def _readers_for(layers: list[Layer]) -> int:
+    """Each thread keeps all parts of a run open."""
+    parts_of_a_run = max((len(run.checksums) for layer in layers for run in layer.runs), default=1)
+    return min(MOST_READERS, len(os.sched_getaffinity(0)), max(MOST_OPEN_PARTS // parts_of_a_run, 1))
 
 
 def _read(shard: Shard, layer: Layer, local_pages: range, directory: Directory, tick: Tick) -> None:

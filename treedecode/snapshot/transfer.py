@@ -55,6 +55,25 @@ class Worker(threading.Thread):
         return not self.is_alive()
 
 
+def run_on_threads(tasks: list[Task], threads: int, tick: Tick) -> None:
+    """Returns or raises only when no task is running. Unlike a pool's threads, stuck workers let the process exit."""
+    waiting = iter(tasks)
+
+    def work(_: Tick) -> None:
+        try:
+            for task in waiting:
+                task(tick)
+        finally:
+            list(waiting)  # After a failure no further task starts.
+
+    workers = [Worker(work) for _ in tasks[:threads]]
+    for worker in workers:
+        worker.join()
+    if error := next((worker.error for worker in workers if worker.error), None):
+        raise error
+    tick()  # A cancelled worker has no error.
+
+
 class Transfer:
     def __init__(self, steps: Steps, gather: Callable[[Any], list[Any]]) -> None:
         self._steps, self._gather = steps, gather

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import torch
 
 from ... import Engine, Error, Sequence, Store, spawn
 from ...cache import footprint
+from ...engine.resources import usable_cores
 from ...planning.shape import from_config, geometry_of
 from ...transformers import Document, forward, verify
 from ..harness import OURS, Row, backend_of, median_microseconds
@@ -56,6 +56,7 @@ class ModelBenchmark:
         self._sizes = from_config(shapes.config_of(self.shape))
 
     def on_one_rank(self, methods: list[str], comm: Any) -> Iterator[Row]:
+        torch.set_num_threads(usable_cores())  # Under mpirun torch would take one, and slow the floor and the peers.
         whole = self.share == 1
         model = (
             shapes.whole_model(self.shape, self.device)
@@ -75,7 +76,7 @@ class ModelBenchmark:
         def llama_cpp() -> Iterator[Row]:
             from .llama_cpp import rows
 
-            return rows(model, self.lengths, len(os.sched_getaffinity(0)), self.prefill)
+            return rows(model, self.lengths, usable_cores(), self.prefill)
 
         runs = {"engine": engine, "client": client, "lean": peers.lean, "static": peers.static, "llama.cpp": llama_cpp}
         with torch.no_grad():

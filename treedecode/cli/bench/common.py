@@ -1,7 +1,6 @@
 """The flags, checks and output that the benchmarks share."""
 
 import importlib.util
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +11,6 @@ from ...bench.harness import Row
 from ...bench.harness.processes import describe_ranks
 from ...bench.reporting import tables
 from ...comm.world import launched_ranks
-from ...engine import resources
 from ...engine.engine import Engine
 from ...errors import InvalidRequest, Unavailable
 from ...kernels.abi import BLOCK_BYTES
@@ -44,11 +42,6 @@ def probe(device: str, kernel: str = "auto") -> tuple[str, str]:
     """Returns the device that an engine picks and a description of the ranks. That device stays current."""
     with Engine(device=device, kernel=kernel, cache_size=BLOCK_BYTES) as engine:
         return engine.device, describe_ranks(engine)
-
-
-def cores() -> int:
-    mine = sorted(os.sched_getaffinity(0))
-    return resources.share_of_cores(mine, [mine], resources.cpu_quota())
 
 
 def collect(measurements: Iterable[Row], setting: str, path: Path) -> list[Row]:

@@ -9,11 +9,12 @@ import typer
 from ... import checks
 from ...bench.harness import Row
 from ...bench.harness.cases import CASES, FORK_CASES, PREFILL_CASES, TRAFFIC_CASES, VARIANT_CASES
+from ...engine.resources import usable_cores
 from ...errors import InvalidRequest, Unavailable
 from ...sizes import format_size, parse_size
 from .. import flags
 from ..ranks import on_ranks
-from .common import Output, Peers, Ranks, check_installed, check_multiple, collect, cores, probe, report
+from .common import Output, Peers, Ranks, check_installed, check_multiple, collect, probe, report
 
 KERNEL_CASES = CASES | VARIANT_CASES | FORK_CASES
 USUAL_TRAFFIC_CASES = ("gqa-4k", "gqa-128k", "int8-128k", "8k")
@@ -87,7 +88,7 @@ def ladder(
     device, setting = probe(device)
     if device != "cpu":
         check_installed("torch", "transformers")
-    report(collect(measure(tokens, cores(), device), setting, output), setting, output)
+    report(collect(measure(tokens, usable_cores(), device), setting, output), setting, output)
 
 
 def fusion(

@@ -11,10 +11,11 @@ from typing import Annotated
 import typer
 
 from ...bench.kernels.traffic import why_no_profiler
+from ...engine.resources import usable_cores
 from ...errors import Error, InvalidRequest
 from .. import flags
 from ..output import err, out
-from .common import check_alone, check_installed, cores, probe
+from .common import check_alone, check_installed, probe
 
 MODEL_BENCHMARKS = {"model": "transformers", "documents": "transformers", "serve": "openai", "token": "openai"}
 MODEL_GPU_BYTES = 75 << 30  # It holds the weights and 256K tokens of stock transformers' cache.
@@ -46,7 +47,7 @@ def run_all(
 
 
 def _arguments(device: str, directory: Path, quick: bool) -> dict[str, list[str]]:
-    ranks = f"--ranks={2 if device == 'cpu' and cores() < 4 else 4}"
+    ranks = f"--ranks={2 if device == 'cpu' and usable_cores() < 4 else 4}"
     full_and_quick = {
         "kernel": ("gqa-4k gqa-16k gqa-128k" if device == "cpu" else "", "gqa-4k"),
         "prefill": ("1k 8k" if device == "cpu" else "", "1k"),
@@ -54,7 +55,7 @@ def _arguments(device: str, directory: Path, quick: bool) -> dict[str, list[str]
         "fusion": ("", "--memory=128MiB --seconds=0.02"),
         "traffic": ("", "gqa-4k"),
         "combine": (ranks, f"{ranks} --tokens=512 --repeats=10"),
-        "scaling": (f"--ranks={max(cores(), 2)}", "--ranks=2 --tokens=1024 --repeats=5"),
+        "scaling": (f"--ranks={max(usable_cores(), 2)}", "--ranks=2 --tokens=1024 --repeats=5"),
         "paper": ("", "--tokens=80000"),
         "placement": ("--ranks=2" if device == "cpu" else "--cpu-ranks=2", "--ranks=2 --tokens=4096"),
         "service": ("", "--tokens=64 --clients=2 --seconds=0.2"),
