@@ -18,7 +18,7 @@ from .manifest import Entry, Layer, Run, loading_order
 from .saving import Saved
 from .transfer import Steps, Task, Tick, run_on_threads
 
-MOST_READERS = 4  # One thread checks and rearranges pages more slowly than a fast file system delivers them.
+MOST_READERS = 3  # One thread checks and rearranges pages more slowly than a fast file system delivers them.
 MOST_OPEN_PARTS = 512  # A process may usually open 1,024 files.
 Read = tuple[Shard, Layer, int]  # The integer is the first token that has to be read from disk.
 
