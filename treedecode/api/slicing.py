@@ -119,7 +119,7 @@ def query_slices(
 
 
 def attend(driver: Attends, shape: LayerShape, work: Work, options: Options) -> tuple[Any, Any]:
-    """Attends with any number of queries. The caller holds an upload open, so that the keys stay as they are."""
+    """Attends with any number of queries. The caller keeps other writers away, as an open upload does."""
     tokens, q_heads, _ = work.q.shape
     whole = Work(work.sequence, work.layer, work.q, later=0)
     if driver.takes_whole(whole, options):

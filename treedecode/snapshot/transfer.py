@@ -1,4 +1,4 @@
-"""Runs a save or a load. Each rank does its disk work on a thread, so that it can go on serving."""
+"""Runs a save or a load. Each rank does its disk work on other threads, so that it can go on serving."""
 
 import threading
 import time
@@ -66,9 +66,13 @@ def run_on_threads(tasks: list[Task], threads: int, tick: Tick) -> None:
         finally:
             list(waiting)  # After a failure no further task starts.
 
-    workers = [Worker(work) for _ in tasks[:threads]]
-    for worker in workers:
-        worker.join()
+    workers: list[Worker] = []
+    try:
+        for _ in tasks[:threads]:
+            workers.append(Worker(work))
+    finally:  # The system may refuse a further thread.
+        for worker in workers:
+            worker.join()
     if error := next((worker.error for worker in workers if worker.error), None):
         raise error
     tick()  # A cancelled worker has no error.

@@ -12,7 +12,7 @@ NOT_FINITE = -1  # This stands in place of a token whose logits have no finite m
 def greedy(logits: Any, engine_device: str = "cpu") -> tuple[Any, Any]:
     """Returns each row's largest logit, and its first token or NOT_FINITE.
 
-    An engine on the same GPU shows that our kernels can run there. torch takes nine for this.
+    If the logits are on `engine_device`, which can run our kernels, one kernel does the work of nine of torch's.
     """
     if not logits.is_cuda or str(logits.device) != engine_device or logits.stride(1) != 1 or logits.itemsize > 4:
         largest, tokens = logits.max(dim=1)

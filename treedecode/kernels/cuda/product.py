@@ -1,4 +1,4 @@
-"""Launches the kernels of a model's step other than attention. Each method has a source file of its name."""
+"""Launches the kernels of a model's step other than attention."""
 
 import functools
 import struct

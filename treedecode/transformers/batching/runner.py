@@ -20,6 +20,7 @@ from ..batch_step import BatchStep, common_device, reads_length
 from ..cache import ShardedCache
 from ..decode_step import can_run_ahead
 from ..fused_check import fused_model
+from ..greedy import greedy
 from ..identity import identify
 from .copies import upload_into
 from .generation import Generation
@@ -84,7 +85,7 @@ class Runner:
         self._log(logging.INFO, f"decoding in CUDA graphs{', with the fused step' * bool(self._steps[1].fused)}")
 
     def warm_up(self, most_tokens: int) -> None:
-        """On a GPU, compiles a prefill's kernels, and shows before any request whether a whole chunk fits."""
+        """On a GPU, compiles the remaining kernels, and shows before any request whether a whole chunk fits."""
         seq, is_on_gpu = self.cache.new_sequence(), self.model.device.type == "cuda"
         longest = self.resuming.chunk_end(0, self.chunk_tokens, most_tokens, set())
         for count in (1, 2, PAGE_TOKENS, longest) if is_on_gpu else (1,):
@@ -92,6 +93,8 @@ class Runner:
             logits = forward.prefill_chunk(self.cache.holding(seq, tokens[:0]), tokens[None])
             self.resuming.truncate(seq, 0)
         seq.free()
+        for scores in (logits, logits.float()):  # Penalties and masks make them float32.
+            greedy(scores, self.engine.device)
         self.vocabulary: int = min(logits.shape[1], self.model.get_input_embeddings().num_embeddings)
 
     def _log(self, level: int, message: str) -> None:
