@@ -31,14 +31,16 @@ def one_pass(model, ids):
         return model(input_ids=ids, use_cache=False).logits[0]
 
 
-def assert_is_one_pass(model, ids, logits):
-    """The last of `ids` were chosen from these logits. With `longrope`, each needs a pass of its own."""
-    count = len(logits)
+def logits_for(model, ids, places):
+    """Returns the logits that choose the tokens at these negative indices. With `longrope`, each needs its own pass."""
     if "longrope" in str(getattr(model.config, "rope_parameters", None)):
-        expected = torch.stack([one_pass(model, ids[:, :-back])[-1] for back in range(count, 0, -1)])
-    else:
-        expected = one_pass(model, ids[:, :-1])[-count:]
-    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
+        return torch.stack([one_pass(model, ids[:, :place])[-1] for place in places])
+    return one_pass(model, ids[:, :-1])[list(places)]
+
+
+def assert_is_one_pass(model, ids, logits):
+    """The last of `ids` were chosen from these logits."""
+    torch.testing.assert_close(logits, logits_for(model, ids, range(-len(logits), 0)), rtol=0, atol=1e-3)
 
 
 def assert_answers_as_one_pass(model, document, ids):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from models.long_context import FAMILIES, model_of, one_pass
+from models.long_context import FAMILIES, logits_for, model_of
 from stepping import Ranks, text
 from support import DEVICES, used_bytes
 
@@ -28,9 +28,10 @@ def assert_right(ranks, *orders):
                 [[*memoryview(order.prompt).cast("i"), *ranks.tokens(order, choice)]], device=model.device
             )
             assert len(events) == order.max_tokens
-            for back in {1, 2, len(events) - 1, len(events)}:
-                expected = one_pass(model, ids[:, :-back])[-1].log_softmax(0)[ids[0, -back]].item()
-                assert events[-back].logprobs.logprob == pytest.approx(expected, abs=1e-3)
+            places = -1, -2, 1 - len(events), -len(events)
+            for place, logits in zip(places, logits_for(model, ids, places), strict=True):
+                expected = logits.log_softmax(0)[ids[0, place]].item()
+                assert events[place].logprobs.logprob == pytest.approx(expected, abs=1e-3)
 
 
 def ask(ranks, prompts, count=5, **fields):
