@@ -15,7 +15,7 @@ import pytest
 import torch
 from asking import TOKENIZER, chat_model, save_chat_model, stock_answer, story
 from forking import forked, forked_command
-from support import CHILD_SECONDS, ROOT, command_line, eventually, examples, run
+from support import CHILD_SECONDS, ROOT, eventually, examples, run
 from typer.testing import CliRunner
 
 import treedecode
@@ -86,7 +86,7 @@ def test_flags_that_do_not_go_together(folder, monkeypatch, flags, cause):
 def test_score_gives_the_stock_loss(folder):
     plot = ["--plot=loss.png"] * bool(importlib.util.find_spec("matplotlib"))
     flags = "--model=model", "--context=book.txt", "--output=scores.jsonl", "--chunk-tokens=500", "--device=cpu"
-    output, ids = command_line("score", *flags, *plot, cwd=folder), torch.tensor([TOKENIZER.encode(TEXT)])
+    output, ids = forked_command("score", *flags, *plot, cwd=folder), torch.tensor([TOKENIZER.encode(TEXT)])
     with torch.no_grad():
         loss = chat_model()(ids, labels=ids).loss.item()
     assert float(re.search(r"scored: loss (\S+),", output)[1]) == pytest.approx(loss, abs=1e-4)

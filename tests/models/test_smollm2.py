@@ -63,7 +63,7 @@ def test_generate_with_a_running_service(model, tokenizer, tmp_path):
     ids, expected = stock(model, tokenizer, text)
     flags = f"--model={MODEL}", "--context=start.txt", f"--prompt={QUESTION}", "--prompt=Where?", "--dtype=float32"
     with service(tmp_path, 2):
-        output = command_line("generate", *flags, "--max-new-tokens=16", "--name=story", cwd=tmp_path)
+        output = forked_command("generate", *flags, "--max-new-tokens=16", "--name=story", cwd=tmp_path)
         assert "story" in command_line("status", cwd=tmp_path)
     assert tokenizer.decode(expected.sequences[0, ids.shape[1] :], skip_special_tokens=True) in output
     assert cached(output)[1] > ids.shape[1] - 15
