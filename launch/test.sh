@@ -10,7 +10,7 @@ export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-passive} OPENBLAS_NUM_THREADS=${OPENBL
 (($# == 0)) || exec pytest -m "not mpi" "$@"
 
 # A test of one process leaves a core idle, so the whole suite runs in two halves. A pipeline lets Ctrl-C end both.
-half=(tests/models tests/serving tests/store tests/test_benchmarks.py tests/test_cuda_compiles.py)
+half=(tests/models tests/serving tests/store tests/test_benchmarks.py)
 log=$(mktemp)
 trap 'cat "$log"; rm "$log"' EXIT
 pytest -m "not mpi" "${half[@]/#/--ignore=}" >"$log" 2>&1 | pytest -m "not mpi" "${half[@]}"
