@@ -41,13 +41,15 @@ def accept_in_a_fork(listener):
 
 def watch(rank, link):
     def pass_on_signals():
-        while number := link.recv(1):
-            os.kill(rank, number[0])
-        os.kill(rank, signal.SIGKILL)  # The stand-in has been killed.
+        with contextlib.suppress(ConnectionError, ProcessLookupError):
+            while number := link.recv(1):
+                os.kill(rank, number[0])
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(rank, signal.SIGKILL)  # The stand-in is gone.
 
     threading.Thread(target=pass_on_signals, daemon=True).start()
     status = os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1])
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(ConnectionError):
         link.send(bytes([status if status >= 0 else 128 - status]))
     os._exit(0)
 
