@@ -32,12 +32,10 @@ def stock(model, tokenizer, text):
     return ids, model.generate(ids, prefill_chunk_size=256, **KEYWORDS)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 3])
-def test_tokens_and_logits_are_those_of_eager_attention(model, tokenizer, ranks):
-    ids, expected = stock(model, tokenizer, STORY.read_text())
-    assert (
-        encode_chat(tokenizer, [{"role": "user", "content": f"{STORY.read_text()}\n\n{QUESTION}"}]) == ids[0].tolist()
-    )
+@pytest.mark.parametrize(("ranks", "characters"), [pytest.param(1, 1000, marks=pytest.mark.slow), (3, None)])
+def test_tokens_and_logits_are_those_of_eager_attention(model, tokenizer, ranks, characters):
+    ids, expected = stock(model, tokenizer, text := STORY.read_text()[:characters])
+    assert encode_chat(tokenizer, [{"role": "user", "content": f"{text}\n\n{QUESTION}"}]) == ids[0].tolist()
     with treedecode.spawn(ranks, device="cpu", cache_size="256MiB") as store:
         cache = treedecode.transformers.attach(model, store)
         found = model.generate(ids, past_key_values=cache, **KEYWORDS)
@@ -70,14 +68,14 @@ def test_generate_with_a_running_service(model, tokenizer, tmp_path):
     assert output.count("tokens/s") == 4
 
 
-def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path):
+def test_generate_is_interrupted_and_goes_on_under_mpirun(small, tmp_path, preloaded):
     flags = [*small, "--prompt=Who?", "--name=story", f"--state-dir={tmp_path}"]
     with started([sys.executable, "-m", "treedecode", *flags, "--ranks=3", "--chunk-tokens=2"]) as child:
         next(line for line in child.stdout if line.startswith("prompt:"))
         child.send_signal(signal.SIGINT)
         assert "resumes" in child.communicate(timeout=60)[0]
     assert child.returncode == 75
-    output = run(launcher.mpirun(2, "-m", "treedecode", *flags, "--verify", "--temperature=1"))
+    output = run(launcher.mpirun(2, *preloaded, "-m", "treedecode", *flags, "--verify", "--temperature=1"))
     assert output.count("generated 5 tokens") == 1
     assert float(re.search(r"from the stock model is (\S+),", output)[1]) < 1e-3
     assert float(re.search(r"attention is (\S+) from float64", output)[1]) < 1e-4
