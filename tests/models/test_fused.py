@@ -84,7 +84,8 @@ def test_a_batch_on_tensor_cores_is_as_exact_as_its_tokens_alone(family, tokens)
 
 
 @pytest.mark.parametrize(
-    ("family", "tokens"), [("llama", 3), ("qwen3", 2), ("qwen3_moe", 4), ("llama", 9), ("qwen3_moe", 12)]
+    ("family", "tokens"),
+    [("llama", 3), ("qwen3", 2), ("qwen3_moe", 4), ("qwen3_moe", 8), ("llama", 9), ("qwen3_moe", 12)],
 )
 def test_a_batch_equals_its_tokens_alone(engine, family, tokens):
     model = model_of(family, engine, **{"norm_topk_prob": False} if family == "qwen3_moe" else {}).half()
