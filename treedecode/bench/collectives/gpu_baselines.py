@@ -11,6 +11,7 @@ import numpy as np
 from cupy.cuda import nccl, runtime
 from mpi4py import MPI
 
+from ...engine.cuda.memory import MARGIN_BYTES
 from .baselines import Shift, mpi_shift
 
 
@@ -65,9 +66,10 @@ class Ring:
 
     def _open_left_pool(self) -> int:
         """Returns 0 if this GPU cannot map its left neighbour's memory."""
-        handle = self._comm.allgather(runtime.ipcGetMemHandle(self._buffers[0]))[self._left]
+        allocation = self._buffers[0] - MARGIN_BYTES  # A handle always opens at the start of its allocation.
+        handle = self._comm.allgather(runtime.ipcGetMemHandle(allocation))[self._left]
         try:
-            return runtime.ipcOpenMemHandle(handle)
+            return runtime.ipcOpenMemHandle(handle) + MARGIN_BYTES
         except runtime.CUDARuntimeError:
             return 0
 
