@@ -27,14 +27,13 @@ class GpuStep(FusedStep):
         """Returns the hidden states, and RoPE's rotations."""
         embedding, half_head = self._model.model.embed_tokens, len(self._frequencies)
         hidden, rotations = self._new(embedding.embedding_dim), self._new(half_head, dtype=torch.complex64)
-        own = range(len(embedding.weight))
-        if is_cut := self._cut and "model.embed_tokens" in self._cut.plan.roles:
-            own = self._cut.share.of_width(embedding.num_embeddings)
+        cut_rows = self._cut.slices["model.embed_tokens.weight"].ranges if self._cut else ()
+        own = cut_rows[0] if cut_rows else range(len(embedding.weight))
         arrays = tokens.contiguous(), positions.contiguous(), embedding.weight, self._frequencies, hidden, rotations
         sizes = own.start, own.stop, embedding.num_embeddings, hidden[0].nbytes // 16
         fields = *(array.data_ptr() for array in arrays), *sizes, self._scaling
         self._kernels.embed(self._stream, self._dtype, 2 * half_head, self._tokens, *fields)
-        return self._cut.all_sum(hidden) if is_cut else hidden, rotations
+        return self._cut.all_sum(hidden) if cut_rows else hidden, rotations
 
     def _add(self, hidden: Any, shape: ProductShape, operands: Operands) -> None:
         """With cut weights the product goes straight into the sum, in float32, and that writes `hidden`."""

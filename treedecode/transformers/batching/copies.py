@@ -12,11 +12,6 @@ def upload(array: np.ndarray, device: Any) -> Any:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def upload_into(target: Any, array: np.ndarray) -> None:
-    tensor = torch.from_numpy(array)
-    target.copy_(tensor.pin_memory() if target.is_cuda else tensor, non_blocking=True)
-
-
 def download(tensor: Any) -> Callable[[], list[Any]]:
     """Returns a function that waits for the values, but not for work that is queued later."""
     if not tensor.is_cuda:

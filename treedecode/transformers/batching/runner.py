@@ -22,7 +22,7 @@ from ..decode_step import can_run_ahead
 from ..fused_check import fused_model
 from ..greedy import greedy
 from ..identity import identify
-from .copies import upload_into
+from .copies import upload
 from .generation import Generation
 from .messages import Logprobs
 from .packing import can_pack, prefill_packed
@@ -188,7 +188,7 @@ class Runner:
         step = self._step_of(len(batch))
         inputs = np.zeros((2, step.slots, 1), np.int64)
         inputs[:, : len(batch), 0] = [each.last_token for each in batch], [each.cached for each in batch]
-        upload_into(step.inputs, inputs)
+        step.inputs.copy_(upload(inputs, step.inputs.device))
         if chosen is not None:  # In place of a choice that has failed, any token will do.
             torch.clamp(chosen.long(), min=0, out=step.inputs[0, : len(batch), 0])
         return step([each.seq for each in batch if each.seq])[: len(batch), : self.vocabulary]
