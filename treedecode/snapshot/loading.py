@@ -19,6 +19,7 @@ from .saving import Saved
 from .transfer import Steps, Task, Tick, run_on_threads
 
 MOST_READERS = 3  # One thread checks and rearranges pages more slowly than a fast file system delivers them.
+CHUNKS_AT_ONCE = 4  # With smaller copies, the readers spend their time waiting for Python's lock.
 MOST_OPEN_PARTS = 512  # A process may usually open 1,024 files.
 Read = tuple[Shard, Layer, int]  # The integer is the first token that has to be read from disk.
 
@@ -77,7 +78,7 @@ def _readers_for(layers: list[Layer]) -> int:
 
 
 def _read(shard: Shard, layer: Layer, local_pages: range, directory: Directory, tick: Tick) -> None:
-    size, starts = shard.layout.chunk_pages, [run.start for run in layer.runs]
+    size, starts = CHUNKS_AT_ONCE * shard.layout.chunk_pages, [run.start for run in layer.runs]
     room = shard.layout.new_pages(min(size, len(local_pages)))
     reader = None
     with contextlib.ExitStack() as open_parts:
