@@ -64,6 +64,8 @@ def _choose_wgmma(layout: Layout, gpu: Gpu, hooks: Hooks) -> PrefillVariant:
         room = gpu.shared_bytes - STATIC_SHARED_BYTES[layout.quantized] - other_bytes
         if registers <= spare_registers and 2 * stage_bytes <= room:
             break
+    if layout.quantized and shared_queries and registers <= spare_registers - 8 and not is_wide:
+        producer_registers += 8  # Otherwise the producers spill while they widen a step.
     stages = min(room // stage_bytes, max(RING_BYTES // stage_bytes, 2 + layout.quantized), 4)
     shape = {"block_rows": block_rows, "groups": groups, "keys_per_step": keys, "shared_queries": shared_queries}
     shape |= {"producer_registers": producer_registers, "stages": stages}
