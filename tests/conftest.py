@@ -1,5 +1,6 @@
 """The stores that tests/store runs against: `Engine` and `Client`, on every device and instruction set present."""
 
+import ctypes
 import gc
 import itertools
 import os
@@ -22,12 +23,16 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 COMMON_FLAGS = {"cache_size": "256MiB", "rank_timeout": 120}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def pytest_configure():
     startup = ROOT / "tests" / "startup"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
     runpy.run_path(str(startup / "sitecustomize.py"))
+    # The references make many large arrays, and malloc would fetch fresh pages from the kernel for each.
+    for parameter, size in {M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 256 << 20}.items():
+        ctypes.CDLL(None).mallopt(parameter, size)
 
 
 def pytest_addoption(parser):
@@ -54,7 +59,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Each later collection would visit all that is imported, and pytest makes five as it ends.
+    gc.freeze()  # Each later collection would visit all that is imported.
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # pytest makes five collections as it ends.
 
 
 def way(name, ranks, *marks, **flags):
